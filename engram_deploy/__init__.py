@@ -1,0 +1,59 @@
+"""Export, run and verify transformers with Engram n-gram memory."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from engram_deploy.errors import (
+    BackendError,
+    BundleError,
+    CheckpointError,
+    EngramDeployError,
+    ExportError,
+    InputError,
+    ParityError,
+)
+
+if TYPE_CHECKING:
+    from engram_deploy.parity import Report, verify
+    from engram_deploy.pipeline import export
+    from engram_deploy.runtimes import Batch, Model, load
+
+# ONNX Runtime uploads usage events unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# Imported on first use, so that serving never pays for torch and `--help` pays for nothing.
+_LAZY = {
+    "Batch": "runtimes",
+    "Model": "runtimes",
+    "Report": "parity",
+    "export": "pipeline",
+    "load": "runtimes",
+    "verify": "parity",
+}
+
+__all__ = [
+    "BackendError",
+    "Batch",
+    "BundleError",
+    "CheckpointError",
+    "EngramDeployError",
+    "ExportError",
+    "InputError",
+    "Model",
+    "ParityError",
+    "Report",
+    "export",
+    "load",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

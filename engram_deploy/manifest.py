@@ -1,0 +1,81 @@
+"""`manifest.json`: what a bundle holds and how its graph is driven."""
+
+from typing import Annotated, Final, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from engram_deploy.options import Precision, Target
+from engram_deploy.spec import Frozen, ModelSpec, TextSpec
+
+FORMAT: Final = "engram-deploy"
+FORMAT_VERSION = 1
+MAX_LENGTH = 1 << 20
+
+MANIFEST_FILE = "manifest.json"
+GRAPH_FILE = "model.onnx"
+WEIGHTS_FILE = "model.onnx.data"
+TOKENIZER_FILE = "tokenizer.json"
+
+# The graph's inputs and outputs other than its state; docs/bundle.md gives their shapes.
+INPUT_IDS = "input_ids"
+RECENT_IDS = "recent_ids"
+PAST_LENGTHS = "past_lengths"
+LOGIT_POSITIONS = "logit_positions"
+LOGITS = "logits"
+HASH_ROWS = "hash_rows"
+
+# No separators, so that a manifest cannot point outside its folder.
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+class ExportOptions(Frozen):
+    target: Target = "onnxruntime"
+    precision: Precision = "fp32"
+    max_length: int = Field(gt=0, le=MAX_LENGTH, strict=True)
+
+
+class FileRecord(Frozen):
+    size: NonNegativeInt
+    sha256: str
+
+
+class StateSpec(Frozen):
+    """A zero-filled `[rows, heads, capacity + lead, width]` buffer, updated in place."""
+
+    input: str
+    output: str
+    dtype: Precision
+    heads: PositiveInt
+    width: PositiveInt
+    lead: NonNegativeInt = 0  # frames before position 0, which stay zero
+
+    def shape(self, rows: int, capacity: int) -> tuple[int, int, int, int]:
+        return rows, self.heads, capacity + self.lead, self.width
+
+
+class Decoder(Frozen):
+    """A graph that takes tokens in any chunking and keeps their state by position."""
+
+    kind: Literal["decoder"] = "decoder"
+    spec: ModelSpec
+    states: tuple[StateSpec, ...]
+    capacity: PositiveInt | None  # set where the graph fixes the state's length
+
+
+class Verification(Frozen):
+    status: Literal["passed", "unverified"]
+    detail: str
+
+    def __str__(self) -> str:
+        return self.detail if self.status == "passed" else f"Unverified: {self.detail}."
+
+
+class Manifest(Frozen):
+    format: Literal["engram-deploy"] = FORMAT
+    format_version: int = FORMAT_VERSION
+    producer: str
+    options: ExportOptions
+    verification: Verification
+    files: dict[FileName, FileRecord]
+    text: TextSpec
+    model: Decoder

@@ -1,0 +1,7 @@
+"""The choices a user makes at export and at load. Light enough for `--help` to import."""
+
+from typing import Literal
+
+Target = Literal["onnxruntime", "tensorrt"]
+Precision = Literal["fp32", "fp16", "bf16"]
+BackendName = Literal["auto", "cpu", "cuda", "tensorrt"]
