@@ -1,0 +1,116 @@
+"""A source in the reference model's terms, and the checks that get it there."""
+
+import math
+import mmap
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from engram_deploy.errors import CheckpointError, listing
+from engram_deploy.reference import Transformer
+from engram_deploy.spec import ModelSpec, TextSpec
+
+EMBEDDING, HEAD = "token_emb.weight", "output.weight"
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_CHUNK_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    spec: ModelSpec
+    tensors: dict[str, Tensor]  # under the reference model's names; no head where it is tied
+    largest: dict[str, float]  # each tensor's largest magnitude, under its name in the source
+    text: TextSpec = field(default_factory=TextSpec)
+    files: dict[str, bytes] = field(default_factory=dict)  # copied into the bundle: the tokenizer
+    module: nn.Module | None = None  # the user's live model, if that was the source
+    mappings: tuple[mmap.mmap, ...] = ()
+
+    def reference(self) -> Transformer:
+        return Transformer.from_tensors(self.spec, self.tensors)
+
+    def release_pages(self) -> None:
+        """Stops counting the mapped files against this process. The tensors stay valid."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            for mapping in self.mappings:
+                mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def row_chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """`tensor` in pieces of whole rows, each small enough to copy."""
+    rows = max(1, _CHUNK_ELEMENTS // max(1, math.prod(tensor.shape[1:])))
+    yield from tensor.split(rows)
+
+
+def check_tensors(
+    spec: ModelSpec,
+    stored: Mapping[str, Tensor],
+    stored_name: Callable[[str], str],
+    *,
+    may_tie: bool,
+) -> Checkpoint:
+    """Matches `stored` against what `spec` needs, name by name and shape by shape.
+
+    `stored_name` gives the source's name for each of the reference model's, so that errors speak
+    the user's terms. `may_tie` says that the embedding and the head may be stored just once.
+    """
+    with torch.device("meta"):
+        needed = Transformer(spec).state_dict()
+    names = {name: stored_name(name) for name in needed}
+    if may_tie:
+        for name, twin in (EMBEDDING, HEAD), (HEAD, EMBEDDING):
+            if names[name] not in stored and names[twin] in stored:
+                names[name] = names[twin]
+    # Offsets follow from the config. Where they are stored, they are evidence about it.
+    offsets = {name: names.pop(name) for name in needed if name.endswith(".offsets")}
+    _check_names(set(names.values()), set(stored) - set(offsets.values()))
+    for name, label in offsets.items():
+        if label in stored and stored[label].tolist() != needed[name].tolist():
+            raise CheckpointError(
+                f"{label} contradicts the config: the stored offsets are "
+                f"[{listing(stored[label].flatten().tolist())}], and the config gives "
+                f"[{listing(needed[name].tolist())}]. Check ngram_orders, gapped_patterns, "
+                "n_heads_per_order and table_size_targets."
+            )
+    for name, label in names.items():
+        if stored[label].shape != needed[name].shape:
+            raise CheckpointError(
+                f"{label} has shape {list(stored[label].shape)}, but the config needs "
+                f"{list(needed[name].shape)}. Is this the config the model was trained with?"
+            )
+    largest = {label: largest_magnitude(label, stored[label]) for label in names.values()}
+    tensors = {name: stored[label] for name, label in names.items()}
+    tied = torch.equal(tensors[EMBEDDING], tensors[HEAD])
+    if tied:
+        del tensors[HEAD]
+    return Checkpoint(spec.model_copy(update={"tied": tied}), tensors, largest)
+
+
+def _check_names(needed: set[str], stored: set[str]) -> None:
+    problems = []
+    if missing := sorted(needed - stored):
+        problems.append(f"Missing tensors: {listing(missing)}.")
+    if unexpected := sorted(stored - needed):
+        problems.append(f"Unexpected tensors: {listing(unexpected)}.")
+    if problems:
+        raise CheckpointError(" ".join(["The weights do not match the config.", *problems]))
+
+
+def largest_magnitude(label: str, tensor: Tensor) -> float:
+    """Reads the whole tensor, and refuses it unless it is floating-point and finite."""
+    if tensor.dtype not in _FLOATS or tensor.layout != torch.strided or tensor.is_meta:
+        raise CheckpointError(
+            f"{label} is a {tensor.dtype} tensor ({tensor.layout}, on {tensor.device}). Only dense "
+            "fp32, fp16 and bf16 weights are supported: export the unquantised model."
+        )
+    largest = 0.0
+    for chunk in row_chunks(tensor):
+        low, high = (float(bound) for bound in torch.aminmax(chunk.float()))
+        if not (math.isfinite(low) and math.isfinite(high)):
+            raise CheckpointError(
+                f"{label} holds non-finite values (NaN or infinity). Training may have diverged: "
+                "export an earlier checkpoint."
+            )
+        largest = max(largest, -low, high)
+    return largest

@@ -1,0 +1,107 @@
+"""Hugging Face decoders: their config fields and tensor names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from torch import Tensor
+
+from engram_deploy.checkpoints.checkpoint import Checkpoint, check_tensors
+from engram_deploy.checkpoints.configs import refuse_unsupported, validate
+from engram_deploy.checkpoints.upstream import UpstreamConfig
+from engram_deploy.errors import CheckpointError
+from engram_deploy.spec import ModelSpec, Width
+
+_SUPPORTED = {
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "rope_interleaved": (False,),
+    "partial_rotary_factor": (1.0,),
+    "sliding_window": (),
+    "quantization_config": (),
+    "auto_map": (),  # the model's own code would decide what it computes
+}
+_RENAMED = {
+    "token_emb.": "embed_tokens.",
+    "attention.wq.": "self_attn.q_proj.",
+    "attention.wk.": "self_attn.k_proj.",
+    "attention.wv.": "self_attn.v_proj.",
+    "attention.wo.": "self_attn.o_proj.",
+    "feed_forward.w1.": "mlp.gate_proj.",
+    "feed_forward.w2.": "mlp.down_proj.",
+    "feed_forward.w3.": "mlp.up_proj.",
+    "norm1.": "input_layernorm.",
+    "norm2.": "post_attention_layernorm.",
+}
+
+
+class HuggingFaceConfig(BaseModel):
+    """The defaults are those of transformers."""
+
+    vocab_size: int
+    hidden_size: Width
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: Width
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    max_position_embeddings: int = 2048
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None  # transformers 4
+    rope_parameters: dict[str, Any] | None = None  # transformers 5
+    engram: UpstreamConfig | None = None
+
+
+def is_huggingface(config: Mapping[str, Any]) -> bool:
+    # Native configs may carry a `model_type` of their own among their training settings.
+    return "model_type" in config and "dim" not in config
+
+
+def spec_from_huggingface(config: Mapping[str, Any]) -> ModelSpec:
+    if config["model_type"] != "llama":
+        raise CheckpointError(
+            f"model_type {config['model_type']!r} is not supported. Supported: llama."
+        )
+    refuse_unsupported(config, _SUPPORTED)
+    fields = validate(HuggingFaceConfig, config)
+    rope = fields.rope_scaling or fields.rope_parameters or {}
+    refuse_unsupported(rope, _SUPPORTED)
+    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
+        raise CheckpointError(f"rope_scaling of type {kind!r} is not supported.")
+    return validate(
+        ModelSpec,
+        {
+            "vocab_size": fields.vocab_size,
+            "dim": fields.hidden_size,
+            "n_layers": fields.num_hidden_layers,
+            "n_heads": fields.num_attention_heads,
+            "n_kv_heads": fields.num_key_value_heads or fields.num_attention_heads,
+            "head_dim": fields.head_dim or fields.hidden_size // fields.num_attention_heads,
+            "hidden_dim": fields.intermediate_size,
+            "max_seq_len": fields.max_position_embeddings,
+            "rope_theta": rope.get("rope_theta", fields.rope_theta),
+            "norm_eps": fields.rms_norm_eps,
+            "tied": fields.tie_word_embeddings,
+            "engram": fields.engram.spec() if fields.engram else None,
+        },
+    )
+
+
+def _stored_name(name: str) -> str:
+    if name == "output.weight":
+        return "lm_head.weight"
+    if name.startswith("engrams."):
+        return name
+    for ours, theirs in _RENAMED.items():
+        name = name.replace(ours, theirs)
+    return f"model.{name}"
+
+
+def read_huggingface(config: Mapping[str, Any], stored: Mapping[str, Tensor]) -> Checkpoint:
+    spec = spec_from_huggingface(config)
+    # Older files hold the rotary frequencies, which transformers also recomputes on loading.
+    weights = {name: t for name, t in stored.items() if not name.endswith("rotary_emb.inv_freq")}
+    return check_tensors(spec, weights, _stored_name, may_tie=spec.tied)

@@ -1,0 +1,41 @@
+"""A source's tokenizer, alphabet and end-of-text ids."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from engram_deploy.checkpoints.configs import read_bytes, read_json, validate
+from engram_deploy.errors import CheckpointError
+from engram_deploy.manifest import TOKENIZER_FILE
+from engram_deploy.spec import TextSpec
+
+
+def read_text_spec(config: Mapping[str, Any], folder: Path | None, vocab_size: int) -> TextSpec:
+    stop_ids = config.get("eos_token_id")
+    if folder and (generation := folder / "generation_config.json").is_file():
+        stop_ids = read_json(generation).get("eos_token_id", stop_ids)
+    if not isinstance(stop_ids, list | tuple):
+        stop_ids = [] if stop_ids is None else [stop_ids]
+    text = validate(TextSpec, {"alphabet": config.get("alphabet"), "stop_ids": stop_ids})
+    for letter, token in (text.alphabet or {}).items():
+        if len(letter) != 1 or token >= vocab_size:
+            raise CheckpointError(
+                f"Invalid config: the alphabet maps {letter!r} to {token}. It must map single "
+                f"characters to ids below vocab_size ({vocab_size})."
+            )
+    # transformers' default ids can lie outside a small vocabulary, where they never occur.
+    return text.model_copy(update={"stop_ids": tuple(i for i in text.stop_ids if i < vocab_size)})
+
+
+def read_text_files(folder: Path | None) -> dict[str, bytes]:
+    if folder is None or not (path := folder / TOKENIZER_FILE).is_file():
+        return {}
+    content = read_bytes(path)
+    try:
+        content = content.decode("utf-8-sig").encode()
+        Tokenizer.from_buffer(content)
+    except Exception as error:  # the library raises plain Exception
+        raise CheckpointError(f"{path} is not a valid tokenizer: {error}.") from None
+    return {TOKENIZER_FILE: content}
