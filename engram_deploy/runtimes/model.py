@@ -1,0 +1,166 @@
+"""A loaded bundle."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from engram_deploy.bundle import Bundle, PathLike
+from engram_deploy.errors import InputError
+from engram_deploy.options import BackendName
+from engram_deploy.runtimes.backend import Backend
+from engram_deploy.runtimes.batch import Batch
+from engram_deploy.runtimes.generation import generate_tokens
+from engram_deploy.runtimes.inputs import Rows, checked_ids, checked_prompts, whole_number
+from engram_deploy.runtimes.sampling import Sampling
+from engram_deploy.runtimes.selection import open_backend
+from engram_deploy.runtimes.text import Codec, open_codec
+from engram_deploy.terminal import progress
+
+MAX_ROWS = 1 << 16
+MAX_THREADS = 1024
+DEFAULT_NEW_TOKENS = 128
+_ROWS_AT_ONCE = 32  # for calls that take any number of rows; more gains no speed
+
+
+def load(bundle: PathLike, backend: BackendName = "auto", threads: int | None = None) -> "Model":
+    """Opens a bundle. `threads` defaults to one for each physical core."""
+    if threads is not None:
+        threads = whole_number(threads, "threads", 1, MAX_THREADS)
+    opened = Bundle.open(bundle)
+    with progress("Loading the model"):
+        return Model(opened, open_backend(opened, backend, threads))
+
+
+class Model:
+    """Safe to share between threads. Each batch holds its own state."""
+
+    def __init__(self, bundle: Bundle, backend: Backend) -> None:
+        self.bundle = bundle
+        self.backend = backend.name
+        self.spec = bundle.manifest.model.spec
+        self.vocab_size = self.spec.vocab_size
+        self.max_length = bundle.manifest.options.max_length
+        self.stop_ids = bundle.manifest.text.stop_ids
+        self.rows_at_once = min(_ROWS_AT_ONCE, backend.limits.max_rows or _ROWS_AT_ONCE)
+        self.codec = open_codec(bundle)  # now: a later export may replace the folder
+        self._backend: Backend | None = backend
+        self._batches: weakref.WeakSet[Batch] = weakref.WeakSet()
+
+    def logits(self, input_ids: Rows) -> np.ndarray:
+        """`[B, T]` ids to `[B, T, vocab]` logits. Keeps no state."""
+        rows = checked_prompts(input_ids, self.vocab_size, self.max_length)
+        if len(set(map(len, rows))) > 1:
+            raise InputError("logits needs rows of one length. For ragged rows, use a batch.")
+        logits = np.empty((len(rows), len(rows[0]), self.vocab_size), np.float32)
+        for start in range(0, len(rows), self.rows_at_once):
+            group = rows[start : start + self.rows_at_once]
+            with self.open_batch(len(group), len(rows[0])) as batch:
+                for row, values in enumerate(batch.feed_all(group), start):
+                    logits[row] = values
+        return logits
+
+    def batch(self, rows: int = 1, max_length: int | None = None) -> Batch:
+        """Empty rows of cached decoding, each with room for `max_length` tokens."""
+        self._check_causal()
+        length = self.max_length if max_length is None else max_length
+        return self.open_batch(
+            whole_number(rows, "The number of rows", 1, MAX_ROWS),
+            whole_number(length, "max_length", 1, self.max_length),
+        )
+
+    def generate(
+        self, prompts: Rows, max_new_tokens: int | None = None, **options: Any
+    ) -> list[list[int]]:
+        """The new ids for each prompt. Takes the options of `stream`."""
+        tokens = self.stream(prompts, max_new_tokens, **options)
+        results: list[list[int]] = [[] for _ in range(len(prompts))]
+        for index, token in tokens:
+            results[index].append(token)
+        return results
+
+    def stream(
+        self,
+        prompts: Rows,
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float = 1.0,
+        seed: int | None = None,
+        stop_ids: Iterable[int] | None = None,
+    ) -> Iterator[tuple[int, int]]:
+        """Yields `(prompt's index, new id)` as ids are made. A stop id is a prompt's last.
+
+        Greedy unless `temperature`, `top_k`, `top_p` or `seed` is set. `stop_ids` replace the
+        model's end-of-text ids. `max_new_tokens` defaults to 128, or to what the context leaves.
+        """
+        self._check_causal()
+        sampling = Sampling(temperature, top_k, top_p, repetition_penalty, seed)
+        rows = checked_prompts(prompts, self.vocab_size, self.max_length)
+        stops = self.stop_ids if stop_ids is None else stop_ids
+        if not isinstance(stops, Iterable):
+            raise InputError(f"stop_ids must be a list of ids, not {stops!r:.40}.")
+        stops = set(checked_ids(stops, self.vocab_size, "stop_ids"))
+        longest = max(map(len, rows))
+        room = self.max_length - longest
+        if max_new_tokens is None:
+            max_new_tokens = max(1, min(DEFAULT_NEW_TOKENS, room))
+        if (count := whole_number(max_new_tokens, "max_new_tokens", 0)) > room:
+            raise InputError(
+                f"The context holds {self.max_length:,} tokens, and a prompt of {longest:,} leaves "
+                f"room for {room:,} new ones, not {count:,}. Lower max_new_tokens or shorten it."
+            )
+
+        def tokens() -> Iterator[tuple[int, int]]:
+            with self.open_batch(min(len(rows), self.rows_at_once), longest + count) as batch:
+                yield from generate_tokens(batch, rows, sampling.samplers(rows), count, stops)
+
+        return tokens() if count else iter(())
+
+    def encode(self, text: str) -> list[int]:
+        return self._text_codec().encode(text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        checked = checked_ids(ids, self.vocab_size, "the ids")
+        return "".join(self._text_codec().pieces(checked, after=[]))
+
+    def close(self) -> None:
+        """Frees the model and its batches."""
+        for batch in list(self._batches):
+            batch.close()
+        if self._backend is not None:
+            self._backend.close()
+        self._backend = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def open_batch(self, rows: int, max_length: int) -> Batch:
+        """For this package's use: `batch` without its checks, for one pass over any model."""
+        if self._backend is None:
+            raise InputError("This model is closed.")
+        batch = Batch(self._backend, self.bundle.manifest.model, rows, max_length)
+        self._batches.add(batch)
+        return batch
+
+    def _check_causal(self) -> None:
+        if not self.spec.causal:
+            raise InputError(
+                "This model cannot decode: its Engram conv is non-causal (conv_causal is false), "
+                "so each new token would change the ones before it. Use `logits`."
+            )
+
+    def _text_codec(self) -> Codec:
+        if self.codec is None:
+            raise InputError(
+                "This bundle has no tokenizer or alphabet, so it takes ids, not text (--ids). "
+                'To use text, export with an "alphabet" in the config or a tokenizer.json beside '
+                "the weights."
+            )
+        return self.codec

@@ -1,0 +1,40 @@
+"""Opening an ONNX Runtime session that never changes provider behind the caller's back."""
+
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from engram_deploy.errors import BackendError
+
+ort.disable_telemetry_events()  # for programs that imported ONNX Runtime before this package
+
+
+def session_options(threads: int | None) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads or 0
+    options.log_severity_level = 4  # every failure is also raised, and is reported from there
+    return options
+
+
+def open_session(
+    graph: Path, options: ort.SessionOptions, provider: str, settings: dict[str, Any]
+) -> ort.InferenceSession:
+    try:
+        session = ort.InferenceSession(
+            graph, options, providers=[(provider, settings)], enable_fallback=False
+        )
+    except Exception as error:  # the library's errors derive from Exception directly
+        raise BackendError(
+            f"ONNX Runtime {ort.__version__} cannot load {graph}: {error}"
+        ) from error
+    if session.get_providers()[0] != provider:
+        raise BackendError(f"ONNX Runtime could not start its {provider}.")
+    return session
+
+
+def run_bound(session: ort.InferenceSession, binding: ort.IOBinding) -> None:
+    try:
+        session.run_with_iobinding(binding)
+    except Exception as error:
+        raise BackendError(f"ONNX Runtime failed: {error}") from error

@@ -1,0 +1,72 @@
+"""Text to ids and back, by the bundle's alphabet or tokenizer. Ids are never guessed."""
+
+from collections.abc import Iterable, Iterator
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from engram_deploy.bundle import Bundle
+from engram_deploy.errors import BundleError, InputError, listing
+from engram_deploy.manifest import TOKENIZER_FILE
+
+
+class Alphabet:
+    """One id for each character. Case matters only where the alphabet has both cases."""
+
+    def __init__(self, letters: dict[str, int]) -> None:
+        self.letters = letters
+        self.ids = {letter.swapcase(): token for letter, token in letters.items()} | letters
+        self._by_id = {token: letter for letter, token in reversed(letters.items())}
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            return [self.ids[letter] for letter in text]
+        except KeyError as error:
+            letter = error.args[0]
+            raise InputError(
+                f"{letter!r} at position {text.index(letter) + 1} is not in the model's alphabet "
+                f"({listing(self.letters, 30)})."
+            ) from None
+
+    def pieces(self, ids: Iterable[int], after: list[int]) -> Iterator[str]:
+        return (self._by_id.get(token, f"<{token}>") for token in ids)
+
+
+class Subwords:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        # Settings left over from training would cut or pad a prompt without a word.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self.tokenizer = tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            return self.tokenizer.encode(text).ids
+        except Exception as error:  # the library raises plain Exception
+            raise InputError(f"The tokenizer cannot encode this text: {error}.") from None
+
+    def pieces(self, ids: Iterable[int], after: list[int]) -> Iterator[str]:
+        """The text of `ids` as it becomes known, given that they follow the ids `after`."""
+        # The ids before matter: many tokenizers drop the space in front of a text's first word.
+        stream = DecodeStream(after, skip_special_tokens=True)
+        held: list[int] = []  # the bytes of an unfinished character
+        for token in ids:
+            held.append(token)
+            if (piece := stream.step(self.tokenizer, token)) is not None:
+                held.clear()
+                yield piece
+        yield self.tokenizer.decode(held)
+
+
+Codec = Alphabet | Subwords
+
+
+def open_codec(bundle: Bundle) -> Codec | None:
+    if letters := bundle.manifest.text.alphabet:
+        return Alphabet(letters)
+    if TOKENIZER_FILE not in bundle.manifest.files:
+        return None
+    try:
+        return Subwords(Tokenizer.from_file(str(bundle.path / TOKENIZER_FILE)))
+    except Exception as error:
+        raise BundleError(f"{bundle.path / TOKENIZER_FILE} is damaged: {error}.") from None
