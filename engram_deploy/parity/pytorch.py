@@ -1,0 +1,74 @@
+"""Running the PyTorch side of a comparison."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from engram_deploy.errors import CheckpointError
+from engram_deploy.manifest import HASH_ROWS, LOGITS
+from engram_deploy.reference import Engram, Past, Transformer
+
+
+@torch.no_grad()
+def source_outputs(
+    reference: Transformer, module: nn.Module | None, ids: np.ndarray
+) -> dict[str, np.ndarray]:
+    """A live module speaks for itself wherever it can, since its config may not be the truth."""
+    batch = torch.from_numpy(ids)[None]
+    if module is not None and _is_exact(module):
+        logits = _own_logits(module, batch)
+    else:
+        logits = reference(batch)
+    outputs = {LOGITS: logits[0].numpy()}
+    layers = [layer for layer in reference.engrams.values() if isinstance(layer, Engram)]
+    if layers:
+        live = _live_hashers(module)
+        rows = [
+            (live[e.layer].hash(batch) if e.layer in live else e.hash(batch, Past()))
+            + e.embedding.offsets
+            for e in layers
+        ]
+        outputs[HASH_ROWS] = torch.cat(rows, dim=-1)[0].numpy()
+    return outputs
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    modes = {child: child.training for child in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for child, mode in modes.items():
+            child.training = mode
+
+
+def _is_exact(module: nn.Module) -> bool:
+    """In fp16, or with a GPU's TF32, the module's own rounding would swamp the tolerance."""
+    return all(p.dtype == torch.float32 and p.is_cpu for p in module.parameters())
+
+
+def _live_hashers(module: nn.Module | None) -> dict[int, Any]:
+    """Copies of upstream's hashers, which cache their multipliers when called."""
+    layers: list[Any] = [m for m in (module.modules() if module else ()) if hasattr(m, "hasher")]
+    return {m.layer_id: copy.deepcopy(m.hasher) for m in layers if hasattr(m, "layer_id")}
+
+
+def _own_logits(module: nn.Module, ids: Tensor) -> Tensor:
+    try:
+        # Compiling for each of the many lengths would take minutes.
+        with evaluating(module), torch.compiler.set_stance("force_eager"):
+            output = module(ids)
+        if isinstance(output, Mapping):
+            output = output[LOGITS]
+        return (output[0] if isinstance(output, tuple | list) else output).float()
+    except Exception as error:
+        raise CheckpointError(
+            f"Verification calls the module as module(input_ids) and expects logits, but got "
+            f"{type(error).__name__}: {error}. Save its state dict and export the file instead."
+        ) from error

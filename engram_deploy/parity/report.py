@@ -1,0 +1,80 @@
+"""The result of a verification."""
+
+from pydantic import computed_field
+
+from engram_deploy.parity.tolerances import Tolerance
+from engram_deploy.spec import Frozen
+
+
+class Divergence(Frozen):
+    case: str
+    output: str
+    row: int | None = None
+    position: int | None = None
+    detail: str
+
+    def __str__(self) -> str:
+        place = "" if self.row is None else f" at row {self.row}, position {self.position}"
+        return f"case '{self.case}', {self.output}{place}: {self.detail}"
+
+
+class CaseResult(Frozen):
+    """The figures are None for a case that gave no logits to compare."""
+
+    name: str
+    positions: int
+    max_error: float | None = None  # absolute
+    kl: float | None = None  # mean KL(source || bundle) over positions, in nats
+    top1_agreement: float | None = None
+    divergence: Divergence | None = None
+
+
+class Report(Frozen):
+    backend: str
+    tolerance: Tolerance
+    problems: list[str]  # faults that belong to no case, such as a changed file
+    cases: list[CaseResult]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return bool(self.cases) and not self.problems and self.first_divergence is None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def first_divergence(self) -> Divergence | None:
+        return next((case.divergence for case in self.cases if case.divergence), None)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def max_error(self) -> float | None:
+        return max((c.max_error for c in self.cases if c.max_error is not None), default=None)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def kl(self) -> float | None:
+        return self._mean([case.kl for case in self.cases])
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def top1_agreement(self) -> float | None:
+        return self._mean([case.top1_agreement for case in self.cases])
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        parts = [f"Parity {'passed' if self.passed else 'FAILED'} on {self.backend}."]
+        if self.max_error is not None:
+            positions = sum(case.positions for case in self.cases)
+            parts.append(
+                f"Max error {self.max_error:.1e}, KL {self.kl:.1e}, top-1 agreement "
+                f"{self.top1_agreement:.2%} over {positions:,} positions."
+            )
+        if self.first_divergence:
+            parts.append(f"First divergence: {self.first_divergence}.")
+        return " ".join(parts + self.problems)
+
+    def _mean(self, values: list[float | None]) -> float | None:
+        known = [(v, c.positions) for v, c in zip(values, self.cases, strict=True) if v is not None]
+        return sum(v * n for v, n in known) / sum(n for _, n in known) if known else None

@@ -1,0 +1,105 @@
+"""Polygraphy runners for both sides of a comparison. One iteration is one case."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from polygraphy.backend.base import BaseRunner
+from polygraphy.common import TensorMetadata
+
+from engram_deploy.errors import BackendError
+from engram_deploy.manifest import HASH_ROWS, LOGITS
+from engram_deploy.parity.cases import Case
+from engram_deploy.parity.truth import Outputs, Truth
+from engram_deploy.runtimes import Batch, Model
+
+CASE = "case"
+
+
+class CaseRunner(BaseRunner):
+    """Takes the index of a case, and gives its outputs with the rows end to end."""
+
+    def __init__(self, name: str, cases: Sequence[Case], advance: Callable[[float], None]) -> None:
+        super().__init__(name=name)
+        self.failures: dict[str, str] = {}  # by case
+        self._cases, self._advance = cases, advance
+
+    def get_input_metadata_impl(self) -> TensorMetadata:
+        return TensorMetadata().add(CASE, np.int64, (1,))
+
+    def infer_impl(self, feed_dict: Mapping[str, Any]) -> Outputs:
+        case, start = self._cases[int(feed_dict[CASE][0])], time.perf_counter()
+        try:
+            rows = self._run(case)
+            outputs = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+        except BackendError as error:
+            self.failures[case.name], outputs = str(error), {}
+        self.inference_time = time.perf_counter() - start
+        self._advance(1)
+        return outputs
+
+    def _run(self, case: Case) -> list[Outputs]:
+        raise NotImplementedError
+
+
+class TruthRunner(CaseRunner):
+    def __init__(
+        self, truth: Truth, cases: Sequence[Case], advance: Callable[[float], None]
+    ) -> None:
+        super().__init__("source", cases, advance)
+        self._truth = truth
+
+    def deactivate_impl(self) -> None:
+        self._truth.release()
+
+    def _run(self, case: Case) -> list[Outputs]:
+        return [self._truth.outputs(ids) for ids in case.rows]
+
+
+class BundleRunner(CaseRunner):
+    """Drives the bundle as a user's program does: through a batch."""
+
+    def __init__(
+        self, model: Model, cases: Sequence[Case], advance: Callable[[float], None]
+    ) -> None:
+        super().__init__("bundle", cases, advance)
+        self._model = model
+
+    def _run(self, case: Case) -> list[Outputs]:
+        size, results = self._model.rows_at_once, []
+        for start in range(0, len(case.rows), size):
+            rows = case.rows[start : start + size]
+            feeds = [counts[start : start + size] for counts in case.feeds]
+            with self._model.open_batch(len(rows), max(map(len, rows))) as batch:
+                results += self._run_rows(batch, rows, feeds, case.rewinds)
+        return results
+
+    def _run_rows(
+        self, batch: Batch, rows: list[np.ndarray], feeds: list[list[int]], rewinds: bool
+    ) -> list[Outputs]:
+        pieces: dict[str, list[list[np.ndarray]]] = {}  # by output, then feed, then row
+        for counts in feeds:
+            starts = batch.lengths
+            chunks = [ids[s : s + n] for ids, s, n in zip(rows, starts, counts, strict=True)]
+            if rewinds:
+                batch.feed([(chunk + 1) % self._model.vocab_size for chunk in chunks])
+                _rewind(batch, starts)
+            logits = batch.feed_all(chunks)
+            pieces.setdefault(LOGITS, []).append(logits)
+            if rewinds:  # `feed` picks each row's last position in the graph: judge that instead
+                _rewind(batch, starts)
+                for row, last in zip(logits, batch.feed(chunks), strict=True):
+                    row[-1:] = last
+            if self._model.spec.engram:
+                _rewind(batch, starts)
+                pieces.setdefault(HASH_ROWS, []).append(batch.feed_hash_rows(chunks))
+        return [
+            {name: np.concatenate([feed[row] for feed in pieces[name]]) for name in pieces}
+            for row in range(len(rows))
+        ]
+
+
+def _rewind(batch: Batch, lengths: list[int]) -> None:
+    for row, length in enumerate(lengths):
+        batch.rewind(row, length)

@@ -1,0 +1,68 @@
+"""An export from end to end: read, write, verify, and only then replace an earlier bundle."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from engram_deploy.bundle import Bundle, PathLike
+from engram_deploy.checkpoints import ConfigLike, Source, read_checkpoint
+from engram_deploy.errors import ExportError, ParityError, field_problems
+from engram_deploy.exporters.writer import write_bundle
+from engram_deploy.manifest import MAX_LENGTH, ExportOptions, Verification
+from engram_deploy.options import Precision, Target
+from engram_deploy.parity import check_bundle
+from engram_deploy.parity.truth import SourceTruth, Truth
+from engram_deploy.staging import staged
+
+
+def export(
+    source: Source,
+    bundle: PathLike,
+    *,
+    config: ConfigLike = None,
+    target: Target = "onnxruntime",
+    precision: Precision = "fp32",
+    max_length: int | None = None,
+    verify: bool = True,
+) -> Bundle:
+    """Writes `source` as the folder `bundle`. Raises ParityError if the two do not agree.
+
+    `source` is a folder, a weights file, a Hugging Face id, or a live module with its `config`.
+    """
+    options = _options(
+        target=target, precision=precision, max_length=1 if max_length is None else max_length
+    )
+    destination = Path(bundle).expanduser().resolve()
+    with staged(destination) as folder:
+        checkpoint = read_checkpoint(source, config)
+        context = checkpoint.spec.max_seq_len
+        if max_length is None:
+            options = options.model_copy(update={"max_length": min(context, MAX_LENGTH)})
+        elif max_length > context:
+            raise ExportError(
+                f"max_length is {max_length:,}, but the model's max_seq_len is {context:,}."
+            )
+        written = write_bundle(checkpoint, options, folder)
+        if verify:
+            written = _verified(written, lambda: SourceTruth(checkpoint))
+    return dataclasses.replace(written, path=destination)
+
+
+def _options(**fields: Any) -> ExportOptions:
+    try:
+        return ExportOptions(**fields)
+    except ValidationError as error:
+        raise ExportError(f"Invalid option: {field_problems(error)}.") from None
+
+
+def _verified(bundle: Bundle, truth: Callable[[], Truth]) -> Bundle:
+    report = check_bundle(bundle, truth(), "cpu")
+    if not report.passed:
+        raise ParityError(f"{report} Nothing was written.")
+    verification = Verification(status="passed", detail=str(report))
+    bundle = Bundle(bundle.path, bundle.manifest.model_copy(update={"verification": verification}))
+    bundle.save_manifest()
+    return bundle
