@@ -1,0 +1,31 @@
+"""The benchmark models. Their weights are random, which does not affect speed."""
+
+from pathlib import Path
+from typing import Any
+
+_COMMON = {"max_seq_len": 2048, "rope_theta": 10000.0, "n_heads": 8, "n_kv_heads": 4}
+CONFIGS: dict[str, dict[str, Any]] = {
+    # 5M dense weights: a step is bound by overhead.
+    "music": _COMMON
+    | {"vocab_size": 512, "dim": 256, "n_layers": 6, "hidden_dim": 704}
+    | {
+        "engram": {
+            "d_mem": 32,
+            "ngram_orders": [2, 3, 4],
+            "table_size_targets": dict.fromkeys(["2", "3", "4"], 65537),
+            "layer_inject_ids": [1, 4],
+        }
+    },
+    # 26M dense weights and upstream's default Engram: a step is bound by memory bandwidth.
+    "dna": _COMMON | {"vocab_size": 9, "dim": 512, "n_layers": 8, "hidden_dim": 1408, "engram": {}},
+}
+
+
+def checkpoint(name: str, work: Path) -> Path:
+    """The model's folder under `work`, written on first use."""
+    from engram_deploy.demo import save_random_checkpoint
+
+    folder = work / name
+    if not (folder / "model.safetensors").exists():
+        save_random_checkpoint(CONFIGS[name], folder)
+    return folder

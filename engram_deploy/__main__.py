@@ -1,0 +1,3 @@
+from engram_deploy.cli import main
+
+main()

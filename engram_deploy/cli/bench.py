@@ -1,0 +1,67 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from engram_deploy.cli.shared import (
+    BackendOption,
+    BundleArgument,
+    ConfigOption,
+    JsonOption,
+    ThreadsOption,
+    megabytes,
+    say,
+    say_json,
+    say_table,
+)
+
+if TYPE_CHECKING:
+    from engram_deploy.speed.timing import Speed
+
+_TOKENS = typer.Option(min=1, show_default="128, or half the context")
+
+
+def bench(
+    bundle: BundleArgument,
+    source: Annotated[
+        str | None, typer.Option(help="Also time this checkpoint in PyTorch, with a correct cache.")
+    ] = None,
+    config: ConfigOption = None,
+    batch: Annotated[int, typer.Option(min=1, help="Rows decoded together.")] = 1,
+    prompt_tokens: Annotated[int | None, _TOKENS] = None,
+    new_tokens: Annotated[int | None, _TOKENS] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Timed rounds, after one to warm up.")] = 3,
+    backend: BackendOption = "auto",
+    threads: ThreadsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure prefill speed, decode speed and peak memory."""
+    from engram_deploy.runtimes import load
+    from engram_deploy.speed.bench import bench as measure
+    from engram_deploy.speed.timing import Workload
+
+    with load(bundle, backend, threads) as model:
+        default = max(1, min(128, model.max_length // 2))
+        workload = Workload(batch, prompt_tokens or default, new_tokens or default)
+        result = measure(model, workload, rounds, threads, source, config)
+    if as_json:
+        say_json(result)
+        return
+    say(
+        f"Tokens a second on {result.backend}: median (range) of {rounds} rounds. Batch {batch}, "
+        f"{workload.prompt_tokens} prompt and {workload.new_tokens} new tokens."
+    )
+    say_speeds(result.speeds)
+    say(f"Peak memory: {megabytes(result.peak_memory_bytes)}, mapped weights included.")
+
+
+def say_speeds(speeds: dict[str, "Speed"]) -> None:
+    """The first entry is ours."""
+    rows = [(name, str(speed.prefill), str(speed.decode)) for name, speed in speeds.items()]
+    say_table([("", "prefill", "decode"), *rows])
+    (_, ours), *others = speeds.items()
+    for name, speed in others:
+        say(
+            f"Against {name}: decode {ours.decode.median / speed.decode.median:.1f} times, prefill "
+            f"{ours.prefill.median / speed.prefill.median:.1f} times; last logits differ by "
+            f"{speed.difference:.0e}."
+        )

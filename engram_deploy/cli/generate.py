@@ -1,0 +1,83 @@
+import re
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from engram_deploy.cli.shared import (
+    BackendOption,
+    BundleArgument,
+    JsonOption,
+    ThreadsOption,
+    say,
+    say_json,
+)
+from engram_deploy.errors import InputError
+
+
+def generate(
+    bundle: BundleArgument,
+    prompt: Annotated[str | None, typer.Option(help="Text to continue. Prints text.")] = None,
+    ids: Annotated[
+        str | None, typer.Option(metavar="1,2,3", help="Or ids to continue. Prints ids.")
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(show_default="128, or what the context leaves")
+    ] = None,
+    temperature: Annotated[
+        float | None,
+        typer.Option(help="0 is greedy.", show_default="1 with --top-k, --top-p or --seed, else 0"),
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample among the K likeliest.")] = None,
+    top_p: Annotated[
+        float | None, typer.Option(help="Sample among the likeliest that add up to P.")
+    ] = None,
+    repetition_penalty: Annotated[float, typer.Option(help="Above 1 discourages repeats.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    stop_ids: Annotated[
+        str | None,
+        typer.Option(metavar="1,2", help="Ids that end the text.", show_default="the model's own"),
+    ] = None,
+    backend: BackendOption = "auto",
+    threads: ThreadsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Continue a prompt, printing each token as it is made."""
+    if (prompt is None) == (ids is None):
+        raise InputError("Give exactly one of --prompt and --ids.")
+    from engram_deploy.runtimes import load
+
+    with load(bundle, backend, threads) as model:
+        start = _parse_ids(ids or "", "--ids") if prompt is None else model.encode(prompt)
+        stream = model.stream(
+            [start],
+            max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+            stop_ids=None if stop_ids is None else _parse_ids(stop_ids, "--stop-ids"),
+        )
+        tokens: Iterator[int] = (token for _, token in stream)
+        if as_json:
+            new = list(tokens)
+            text = "".join(model.codec.pieces(new, after=start)) if model.codec else None
+            say_json({"backend": model.backend, "prompt_ids": start, "ids": new, "text": text})
+            return
+        if prompt is not None and model.codec:
+            pieces = model.codec.pieces(tokens, after=start)
+        else:
+            pieces = (f",{token}" if index else str(token) for index, token in enumerate(tokens))
+        for piece in pieces:
+            say(piece, end="")
+        say()
+
+
+def _parse_ids(text: str, option: str) -> list[int]:
+    """Takes ids as Python, NumPy or this command prints them."""
+    words = re.findall(r"[^,\s]+", text.strip().removeprefix("[").removesuffix("]"))
+    for word in words:
+        if not re.fullmatch(r"-?[0-9]{1,19}", word):
+            raise InputError(f"{option} takes integers separated by commas, not {word!r:.40}.")
+    return [int(word) for word in words]

@@ -1,0 +1,50 @@
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from engram_deploy.cli.shared import BundleArgument, JsonOption, megabytes, say_json, say_table
+
+if TYPE_CHECKING:
+    from engram_deploy.bundle import Bundle
+    from engram_deploy.spec import EngramSpec
+
+
+def inspect(bundle: BundleArgument, as_json: JsonOption = False) -> None:
+    """Show what a bundle holds. With --json, its whole manifest."""
+    from engram_deploy.bundle import Bundle
+
+    opened = Bundle.open(bundle)
+    if as_json:
+        say_json(opened.manifest)
+    else:
+        say_table(_facts(opened))
+
+
+def _facts(bundle: "Bundle") -> Iterator[tuple[str, str]]:
+    from engram_deploy.manifest import TOKENIZER_FILE
+
+    manifest = bundle.manifest
+    spec, options = manifest.model.spec, manifest.options
+    yield "Bundle", f"{bundle.path}, format {manifest.format_version}, by {manifest.producer}"
+    yield "Options", ", ".join(f"{name} {value}" for name, value in options if value is not None)
+    yield (
+        "Model",
+        f"{spec.n_layers} blocks of width {spec.dim}, {spec.n_heads} heads ({spec.n_kv_heads} for "
+        f"keys), vocabulary {spec.vocab_size:,}" + ("" if spec.causal else "; cannot decode"),
+    )
+    yield "Engram", _engram(spec.engram) if spec.engram else "none"
+    if manifest.text.alphabet:
+        yield "Text", f"alphabet {''.join(manifest.text.alphabet)!r}"
+    else:
+        yield "Text", "tokenizer" if TOKENIZER_FILE in manifest.files else "none: it takes ids"
+    yield "Stop ids", ", ".join(map(str, manifest.text.stop_ids)) or "none"
+    yield "At export", str(manifest.verification)
+    for index, (name, record) in enumerate(manifest.files.items()):
+        yield "" if index else "Files", f"{name}, {megabytes(record.size)}"
+
+
+def _engram(spec: "EngramSpec") -> str:
+    rows = sum(layer.rows for layer in spec.layers.values())
+    return (
+        f"before blocks {', '.join(map(str, spec.layers))}; {spec.heads} heads each, span "
+        f"{spec.span}; {rows:,} table rows of {spec.d_mem}; fusion {spec.fusion}"
+    )

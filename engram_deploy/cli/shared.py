@@ -1,0 +1,45 @@
+"""Options and output that several commands have in common."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from engram_deploy.options import BackendName
+from engram_deploy.terminal import inert
+
+BundleArgument = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder made by export.")]
+BackendOption = Annotated[
+    BackendName,
+    typer.Option(help="Where to run. A named backend is used or refused, never swapped."),
+]
+ThreadsOption = Annotated[
+    int | None, typer.Option(help="CPU threads.", show_default="one per physical core")
+]
+ConfigOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A JSON config, instead of the source's own.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def say(text: str = "", end: str = "\n") -> None:
+    print(inert(text), end=end, flush=True)
+
+
+def say_json(value: Any) -> None:
+    # Through json, which escapes every character that a terminal could act on.
+    fields = json.loads(value.model_dump_json()) if hasattr(value, "model_dump_json") else value
+    print(json.dumps(fields, indent=2))
+
+
+def say_table(rows: Iterable[Sequence[str]]) -> None:
+    cells = [[inert(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"

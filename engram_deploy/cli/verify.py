@@ -1,0 +1,75 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from engram_deploy.cli.shared import (
+    BackendOption,
+    BundleArgument,
+    ConfigOption,
+    JsonOption,
+    ThreadsOption,
+    say,
+    say_json,
+    say_table,
+)
+
+if TYPE_CHECKING:
+    from engram_deploy.parity import Report
+
+
+def verify(
+    bundle: BundleArgument,
+    source: Annotated[str | None, typer.Option(help="The checkpoint to compare with.")] = None,
+    config: ConfigOption = None,
+    expected: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.npz", help="Or input_ids and logits recorded from your code."),
+    ] = None,
+    save: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Write inputs.json and outputs.json for `polygraphy run`."
+        ),
+    ] = None,
+    backend: BackendOption = "auto",
+    threads: ThreadsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Prove that a bundle equals PyTorch. Exits 1 if it does not."""
+    from engram_deploy import parity
+
+    report = parity.verify(
+        bundle,
+        source,
+        config=config,
+        expected=expected,
+        backend=backend,
+        threads=threads,
+        save=save,
+    )
+    if as_json:
+        say_json(report)
+    else:
+        say_report(report)
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def say_report(report: "Report") -> None:
+    def figure(value: float | None, style: str) -> str:
+        return "-" if value is None else format(value, style)
+
+    rows = [
+        (
+            case.name,
+            f"{case.positions:,}",
+            figure(case.max_error, ".1e"),
+            figure(case.kl, ".1e"),
+            figure(case.top1_agreement, ".1%"),
+            "FAILED" if case.divergence else "ok",
+        )
+        for case in report.cases
+    ]
+    say_table([("case", "positions", "max error", "KL", "top-1", ""), *rows])
+    say(str(report))

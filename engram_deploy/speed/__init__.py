@@ -1,0 +1,1 @@
+"""Measuring speed beside fair baselines, in one run."""
