@@ -1,0 +1,75 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+import engram_deploy as ed
+from engram_deploy.checkpoints import read_checkpoint
+from tests.huggingface_models import VOCABULARY, save_model
+from tests.models import assert_close, random_ids
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VARIANTS = {
+    "llama": {},
+    "tied": {"tie_word_embeddings": True},
+    "own_settings": {"head_dim": 20, "rms_norm_eps": 1e-2, "rope_theta": 321.0},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_equals_transformers(tmp_path, target, variant):
+    original = save_model(tmp_path / "source", **VARIANTS[variant])
+    ed.export(tmp_path / "source", tmp_path / "bundle", target=target)
+    ids = random_ids(2, 100, vocab=VOCABULARY)
+    with torch.no_grad():
+        expected = original(torch.tensor(ids)).logits.numpy()
+    assert_close(ed.load(tmp_path / "bundle", "cpu").logits(ids), expected)
+
+
+def test_tokenizer_and_stop_ids_travel_with_the_bundle(tmp_path):
+    save_model(tmp_path / "source")
+    (tmp_path / "source/generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    ed.export(tmp_path / "source", tmp_path / "bundle", verify=False)
+    model = ed.load(tmp_path / "bundle")
+    assert model.stop_ids == (2, 7)
+    assert model.decode(model.encode("The café 猫")) == "The café 猫"
+    assert "".join(model.codec.pieces(model.encode("猫")[:2], after=[])) == "\ufffd"
+
+
+def test_a_live_model_brings_its_config(tmp_path):
+    original = save_model(tmp_path / "source")
+    assert ed.export(original, tmp_path / "bundle").manifest.verification.status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gemma"}, "'gemma' is not supported"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 4}}, "linear"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"auto_map": {"AutoModel": "custom.Model"}}, "auto_map"),
+        ({"tie_word_embeddings": False}, "Missing tensors: lm_head.weight"),
+        ({"intermediate_size": 64}, "model.layers.0.mlp.gate_proj.weight has shape"),
+    ],
+)
+def test_refusals_name_the_cause(tmp_path, change, message):
+    save_model(tmp_path, tie_word_embeddings=True)
+    with pytest.raises(ed.CheckpointError, match=message):
+        read_checkpoint(tmp_path, json.loads((tmp_path / "config.json").read_text()) | change)
+
+
+@pytest.mark.hub
+def test_smollm2_by_id_writes_what_transformers_writes(tmp_path, cli):
+    prompt = "The three primary colours are"
+    assert cli("export", SMOL, "-o", tmp_path / "bundle", "--no-verify").status == 0
+    ours = cli("generate", tmp_path / "bundle", "--prompt", prompt, "--max-new-tokens", 32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    original = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    ids = original.generate(**inputs, max_new_tokens=32, do_sample=False)[0]
+    assert prompt + ours.out == tokenizer.decode(ids, skip_special_tokens=True) + "\n"

@@ -1,0 +1,187 @@
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import engram_deploy as ed
+from engram_deploy.checkpoints import read_checkpoint
+from tests.models import assert_close, config, logits_of, random_ids
+
+IDS = random_ids(1, 24)
+TABLE = "engrams.0.embedding.emb.weight"
+
+
+@pytest.fixture
+def state(small):
+    return {name: tensor.clone() for name, tensor in small.reference.state_dict().items()}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config()))
+    return tmp_path
+
+
+@pytest.fixture
+def assert_same(small):
+    def check(source, **options):
+        model = read_checkpoint(source, **options).reference()
+        assert_close(logits_of(model, IDS), logits_of(small.reference, IDS), 1e-6)
+
+    return check
+
+
+@pytest.mark.parametrize("key", [None, "state_dict", "model", "model_state_dict"])
+@pytest.mark.parametrize("name", ["last.pt", "pytorch_model.bin"])
+def test_torch_files(folder, state, assert_same, key, name):
+    optimiser = {"state": {0: {"exp_avg": torch.zeros(3)}}, "param_groups": [{"lr": 0.1}]}
+    torch.save({key: state, "optimizer": optimiser, "step": 7} if key else state, folder / name)
+    torch.save(optimiser, folder / "optimizer.pt")
+    assert_same(folder / name)
+    assert_same(folder)
+
+
+def test_the_format_before_zip(folder, state, assert_same):
+    torch.save(state, folder / "old.pt", _use_new_zipfile_serialization=False)
+    assert_same(folder / "old.pt")
+
+
+@pytest.mark.parametrize(
+    ("stem", "suffix", "save"),
+    [("model", "safetensors", save_file), ("pytorch_model", "bin", torch.save)],
+)
+def test_shards(folder, state, assert_same, stem, suffix, save):
+    weight_map = {name: f"{stem}-{i % 2}.{suffix}" for i, name in enumerate(state)}
+    for shard in set(weight_map.values()):
+        save({name: state[name] for name in state if weight_map[name] == shard}, folder / shard)
+    (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    assert_same(folder)
+    (folder / f"{stem}-1.{suffix}").unlink()
+    with pytest.raises(ed.CheckpointError, match=f"{stem}-1"):
+        read_checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: f"module._orig_mod.{name}",
+        lambda name: f"_orig_mod.module.{name}",
+        lambda name: name.replace("layers.1.", "layers.1._orig_mod."),
+        lambda name: name.replace("engrams.0", "layers.0.engram").replace(
+            "engrams.1", "layers.1.engram"
+        ),
+    ],
+)
+def test_names(folder, state, assert_same, rename):
+    save_file({rename(name): tensor for name, tensor in state.items()}, folder / "m.safetensors")
+    assert_same(folder)
+
+
+@pytest.mark.parametrize("absent", ["output.weight", "token_emb.weight", "embedding.offsets"])
+def test_tensors_that_may_be_absent(folder, state, assert_same, absent):
+    torch.save({n: t for n, t in state.items() if not n.endswith(absent)}, folder / "m.pt")
+    assert_same(folder)
+
+
+def test_a_head_that_differs_from_the_embedding_is_kept(folder, state, small):
+    state["output.weight"] *= 2
+    torch.save(state, folder / "m.pt")
+    ed.export(folder, folder / "bundle")
+    assert_close(ed.load(folder / "bundle").logits(IDS), 2 * logits_of(small.reference, IDS))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_weights_are_widened_exactly(folder, state, small, dtype):
+    rounded = {n: t.to(dtype) if t.is_floating_point() else t for n, t in state.items()}
+    save_file(rounded, folder / "model.safetensors")
+    ed.export(folder, folder / "bundle")
+    truth = type(small.reference)(small.reference.spec)
+    truth.load_state_dict(rounded)
+    assert_close(ed.load(folder / "bundle").logits(IDS), logits_of(truth, IDS))
+
+
+def test_config_inside_the_file(tmp_path, state, assert_same):
+    torch.save({"model": state, "config": config()}, tmp_path / "a.pt")
+    save_file(state, tmp_path / "b.safetensors", metadata={"config": json.dumps(config())})
+    assert_same(tmp_path / "a.pt")
+    assert_same(tmp_path / "b.safetensors")
+
+
+def test_two_configs_that_disagree(folder, state, assert_same):
+    torch.save({"model": state, "config": config({"seed": 5})}, folder / "m.pt")
+    with pytest.raises(ed.CheckpointError, match="disagree on engram"):
+        read_checkpoint(folder)
+    assert_same(folder, config=folder / "config.json")
+
+
+def test_no_config(tmp_path, state):
+    torch.save({"model": state, "config": {"lr": 0.1}}, tmp_path / "m.pt")
+    with pytest.raises(ed.CheckpointError, match="--config"):
+        read_checkpoint(tmp_path)
+
+
+def test_live_module(small, assert_same):
+    assert_same(small.reference, config=config())
+    fields = config() | {"engram": SimpleNamespace(**config()["engram"])}
+    assert_same(torch.nn.DataParallel(small.reference), config=SimpleNamespace(**fields))
+    with pytest.raises(ed.CheckpointError, match="config"):
+        read_checkpoint(small.reference)
+
+
+def test_pickled_code_is_refused_and_not_run(folder, state):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    torch.save({"model": state, "extra": MakesAFolder()}, folder / "m.pt")
+    with pytest.raises(ed.CheckpointError, match=r"pickled.*mkdir.*state_dict"):
+        read_checkpoint(folder)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s: s.pop("layers.1.norm2.weight"), "Missing tensors: layers.1.norm2.weight"),
+        (lambda s: s.update({"head.bias": torch.ones(1)}), "Unexpected tensors: head.bias"),
+        (lambda s: s.update({"norm.weight": torch.ones(3)}), r"norm.weight has shape \[3\]"),
+        (lambda s: s[TABLE][-1].fill_(float("nan")), f"{TABLE} holds non-finite"),
+        (lambda s: s["norm.weight"][:1].fill_(-float("inf")), "norm.weight holds non-finite"),
+        (lambda s: s["engrams.1.embedding.offsets"][2:].add_(2), "engrams.1.embedding.offsets"),
+        (lambda s: s.update({TABLE: s[TABLE].to(torch.int8)}), f"{TABLE} is a torch.int8"),
+        (lambda s: s.update({f"module.{TABLE}": s[TABLE]}), "name the same tensor"),
+    ],
+)
+def test_bad_tensors_are_named(folder, state, change, message):
+    change(state)
+    torch.save(state, folder / "m.pt")
+    with pytest.raises(ed.CheckpointError, match=message):
+        read_checkpoint(folder)
+
+
+@pytest.mark.parametrize(("name", "save"), [("m.pt", torch.save), ("m.safetensors", save_file)])
+@pytest.mark.parametrize("kept", [0, 5, 2000, -10])
+def test_truncated_files(folder, state, name, save, kept):
+    save(state, folder / name)
+    (folder / name).write_bytes((folder / name).read_bytes()[:kept])
+    with pytest.raises(ed.CheckpointError, match=name):
+        read_checkpoint(folder)
+
+
+def test_several_checkpoints_are_not_guessed_between(folder, state):
+    for name in "best.pt", "last.pt":
+        torch.save(state, folder / name)
+    with pytest.raises(ed.CheckpointError, match=r"best\.pt, last\.pt"):
+        read_checkpoint(folder)
+
+
+@pytest.mark.parametrize("source", ["runs/typo", "nowhere/model.pt", "typo", "a/b/c"])
+def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *a, **k: pytest.fail("sent"))
+    with pytest.raises(ed.CheckpointError, match="does not exist"):
+        read_checkpoint(source)

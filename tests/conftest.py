@@ -1,0 +1,103 @@
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from safetensors.torch import save_file
+
+import engram_deploy as ed
+from engram_deploy.cli import main
+from tests.models import checkpoint, named_weight
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+DATA = Path(__file__).parent / "data"
+TARGETS = ["onnxruntime"]
+ALPHABET = {"A": 5, "C": 6, "G": 7, "T": 8, "N": 9}
+
+
+@dataclass
+class Exported:
+    source: Path
+    bundle: Path
+    reference: torch.nn.Module
+
+
+@dataclass
+class Recording:
+    source: Path
+    config: dict
+    arrays: dict
+
+
+@pytest.fixture(scope="session", params=TARGETS)
+def target(request):
+    return request.param
+
+
+def _export(folder, target):
+    reference = checkpoint(folder / "source", alphabet=ALPHABET)
+    ed.export(folder / "source", folder / "bundle", target=target, verify=False)
+    return Exported(folder / "source", folder / "bundle", reference)
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """The default test model with the default options. Copy it before changing it."""
+    return _export(tmp_path_factory.mktemp("small"), "onnxruntime")
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory, target):
+    """The default test model, once for each target."""
+    return _export(tmp_path_factory.mktemp(target), target)
+
+
+@pytest.fixture(scope="session")
+def model(exported):
+    with ed.load(exported.bundle, backend="cpu", threads=1) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session", params=sorted(DATA.glob("upstream/*.npz")), ids=lambda p: p.stem)
+def recording(request, tmp_path_factory):
+    """Outputs recorded from upstream's code, with the checkpoint that gave them."""
+    arrays = dict(np.load(request.param))
+    description = json.loads(str(arrays.pop("description")))
+    tensors = {name: named_weight(name, shape) for name, shape in description["shapes"].items()}
+    tensors |= {name: torch.tensor(values) for name, values in description["offsets"].items()}
+    folder = tmp_path_factory.mktemp(request.param.stem)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(description["config"]))
+    return Recording(folder, description["config"], arrays)
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Finished(stop.value.code, *capsys.readouterr())
+
+    return run
