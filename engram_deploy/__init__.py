@@ -15,6 +15,7 @@ from engram_deploy.errors import (
 )
 
 if TYPE_CHECKING:
+    from engram_deploy.building import build_engine
     from engram_deploy.parity import Report, verify
     from engram_deploy.pipeline import export
     from engram_deploy.runtimes import Batch, Model, load
@@ -27,6 +28,7 @@ _LAZY = {
     "Batch": "runtimes",
     "Model": "runtimes",
     "Report": "parity",
+    "build_engine": "building",
     "export": "pipeline",
     "load": "runtimes",
     "verify": "parity",
@@ -43,6 +45,7 @@ __all__ = [
     "Model",
     "ParityError",
     "Report",
+    "build_engine",
     "export",
     "load",
     "verify",

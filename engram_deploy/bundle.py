@@ -58,6 +58,11 @@ class Bundle:
     def size(self) -> int:
         return sum(record.size for record in self.manifest.files.values())
 
+    def graph(self, *preferred: str) -> Path:
+        """The first of these graph files that the bundle has, or else its main one."""
+        names = [name for name in preferred if name in self.manifest.files]
+        return self.path / (names[0] if names else GRAPH_FILE)
+
     def changed_files(self) -> list[str]:
         """The files whose contents no longer have the recorded digest. Reads all of them."""
         files = self.manifest.files

@@ -1,10 +1,10 @@
 """`manifest.json`: what a bundle holds and how its graph is driven."""
 
-from typing import Annotated, Final, Literal
+from typing import Annotated, Final, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from engram_deploy.options import Precision, Target
+from engram_deploy.options import HashKind, Precision, Target
 from engram_deploy.spec import Frozen, ModelSpec, TextSpec
 
 FORMAT: Final = "engram-deploy"
@@ -13,6 +13,9 @@ MAX_LENGTH = 1 << 20
 
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "model.onnx"
+CUDA_GRAPH_FILE = "model.cuda.onnx"  # where model.onnx has an operator that CUDA lacks
+PORTABLE_GRAPH_FILE = "model.portable.onnx"  # where model.onnx has the TensorRT plugin
+ENGINES_FOLDER = "engines"
 WEIGHTS_FILE = "model.onnx.data"
 TOKENIZER_FILE = "tokenizer.json"
 
@@ -31,7 +34,14 @@ FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 class ExportOptions(Frozen):
     target: Target = "onnxruntime"
     precision: Precision = "fp32"
+    hash: HashKind | None = None
     max_length: int = Field(gt=0, le=MAX_LENGTH, strict=True)
+
+    @model_validator(mode="after")
+    def _target_can_run_it(self) -> Self:
+        if self.hash == "plugin" and self.target != "tensorrt":
+            raise ValueError("--hash plugin is a TensorRT plugin, and needs --target tensorrt")
+        return self
 
 
 class FileRecord(Frozen):
@@ -79,3 +89,7 @@ class Manifest(Frozen):
     files: dict[FileName, FileRecord]
     text: TextSpec
     model: Decoder
+
+    @property
+    def decodes(self) -> bool:
+        return self.model.spec.causal

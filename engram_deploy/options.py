@@ -5,3 +5,5 @@ from typing import Literal
 Target = Literal["onnxruntime", "tensorrt"]
 Precision = Literal["fp32", "fp16", "bf16"]
 BackendName = Literal["auto", "cpu", "cuda", "tensorrt"]
+HashKind = Literal["plugin"]
+Library = Literal["tensorrt", "tensorrt-rtx"]

@@ -11,11 +11,15 @@ from engram_deploy.bundle import Bundle, PathLike
 from engram_deploy.checkpoints import ConfigLike, Source, read_checkpoint
 from engram_deploy.errors import ExportError, ParityError, field_problems
 from engram_deploy.exporters.writer import write_bundle
+from engram_deploy.gpu import gpu_problem
 from engram_deploy.manifest import MAX_LENGTH, ExportOptions, Verification
-from engram_deploy.options import Precision, Target
+from engram_deploy.options import HashKind, Precision, Target
 from engram_deploy.parity import check_bundle
 from engram_deploy.parity.truth import SourceTruth, Truth
 from engram_deploy.staging import staged
+
+# A TensorRT engine holds and reads its whole cache at every step, however little is filled.
+_DEFAULT_CONTEXT = {"onnxruntime": MAX_LENGTH, "tensorrt": 8192}
 
 
 def export(
@@ -25,6 +29,7 @@ def export(
     config: ConfigLike = None,
     target: Target = "onnxruntime",
     precision: Precision = "fp32",
+    hash: HashKind | None = None,
     max_length: int | None = None,
     verify: bool = True,
 ) -> Bundle:
@@ -33,14 +38,19 @@ def export(
     `source` is a folder, a weights file, a Hugging Face id, or a live module with its `config`.
     """
     options = _options(
-        target=target, precision=precision, max_length=1 if max_length is None else max_length
+        target=target,
+        precision=precision,
+        hash=hash,
+        max_length=1 if max_length is None else max_length,
     )
     destination = Path(bundle).expanduser().resolve()
     with staged(destination) as folder:
         checkpoint = read_checkpoint(source, config)
         context = checkpoint.spec.max_seq_len
         if max_length is None:
-            options = options.model_copy(update={"max_length": min(context, MAX_LENGTH)})
+            options = options.model_copy(
+                update={"max_length": min(context, _DEFAULT_CONTEXT[target])}
+            )
         elif max_length > context:
             raise ExportError(
                 f"max_length is {max_length:,}, but the model's max_seq_len is {context:,}."
@@ -59,10 +69,22 @@ def _options(**fields: Any) -> ExportOptions:
 
 
 def _verified(bundle: Bundle, truth: Callable[[], Truth]) -> Bundle:
-    report = check_bundle(bundle, truth(), "cpu")
-    if not report.passed:
-        raise ParityError(f"{report} Nothing was written.")
-    verification = Verification(status="passed", detail=str(report))
+    options = bundle.manifest.options
+    on_cpu = options.precision != "bf16"
+    if not on_cpu and (problem := gpu_problem()):
+        detail = f"bf16 runs only on a GPU. {problem} Run `engram-deploy verify` on one"
+        verification = Verification(status="unverified", detail=detail)
+    else:
+        report = check_bundle(bundle, truth(), "cpu" if on_cpu else "cuda")
+        if not report.passed:
+            raise ParityError(f"{report} Nothing was written.")
+        verification = Verification(status="passed", detail=str(report))
+        if options.hash == "plugin":
+            detail = (
+                "only TensorRT runs the plugin: build the engine and run `engram-deploy verify "
+                f"--backend tensorrt`. With standard operators in its place: {report}".rstrip(".")
+            )
+            verification = Verification(status="unverified", detail=detail)
     bundle = Bundle(bundle.path, bundle.manifest.model_copy(update={"verification": verification}))
     bundle.save_manifest()
     return bundle

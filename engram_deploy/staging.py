@@ -12,7 +12,7 @@ import psutil
 
 from engram_deploy.bundle import read_manifest_fields
 from engram_deploy.errors import BundleError, ExportError, listing
-from engram_deploy.manifest import MANIFEST_FILE
+from engram_deploy.manifest import ENGINES_FOLDER, MANIFEST_FILE
 
 _FILE_BROWSER_LITTER = {".DS_Store", "Thumbs.db"}
 
@@ -47,7 +47,7 @@ def _check_replaceable(destination: Path) -> None:
     if not entries:
         return
     try:
-        own = {MANIFEST_FILE, *read_manifest_fields(destination).get("files", ())}
+        own = {MANIFEST_FILE, ENGINES_FOLDER, *read_manifest_fields(destination).get("files", ())}
     except BundleError:
         raise ExportError(
             f"{destination} exists and is not a bundle, so export will not replace it. "

@@ -2,17 +2,20 @@
 
 import signal
 import sys
+import warnings
 
 import typer
 
 from engram_deploy.cli.bench import bench
+from engram_deploy.cli.build import build
 from engram_deploy.cli.demo import demo
+from engram_deploy.cli.doctor import doctor
 from engram_deploy.cli.export import export
 from engram_deploy.cli.generate import generate
 from engram_deploy.cli.inspect import inspect
 from engram_deploy.cli.verify import verify
 from engram_deploy.errors import EngramDeployError, ParityError
-from engram_deploy.terminal import inert, showing_progress
+from engram_deploy.terminal import inert, note, showing_progress
 
 app = typer.Typer(
     help="Export, run and verify transformers with Engram n-gram memory.",
@@ -22,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in demo, export, verify, generate, bench, inspect:
+for command in demo, export, build, verify, generate, bench, inspect, doctor:
     app.command()(command)
 
 
@@ -30,7 +33,8 @@ def main(arguments: list[str] | None = None) -> None:
     # Unwinding, unlike the default action, removes a half-written bundle.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with showing_progress():
+        with showing_progress(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
             app(arguments, prog_name="engram-deploy")
     except (EngramDeployError, OSError, MemoryError) as error:
         print(inert(f"error: {str(error) or type(error).__name__}"), file=sys.stderr)

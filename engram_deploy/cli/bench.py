@@ -6,6 +6,7 @@ from engram_deploy.cli.shared import (
     BackendOption,
     BundleArgument,
     ConfigOption,
+    DeviceOption,
     JsonOption,
     ThreadsOption,
     megabytes,
@@ -32,6 +33,7 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, help="Timed rounds, after one to warm up.")] = 3,
     backend: BackendOption = "auto",
     threads: ThreadsOption = None,
+    device: DeviceOption = 0,
     as_json: JsonOption = False,
 ) -> None:
     """Measure prefill speed, decode speed and peak memory."""
@@ -39,10 +41,10 @@ def bench(
     from engram_deploy.speed.bench import bench as measure
     from engram_deploy.speed.timing import Workload
 
-    with load(bundle, backend, threads) as model:
+    with load(bundle, backend, threads, device) as model:
         default = max(1, min(128, model.max_length // 2))
         workload = Workload(batch, prompt_tokens or default, new_tokens or default)
-        result = measure(model, workload, rounds, threads, source, config)
+        result = measure(model, workload, rounds, threads, source, config, device)
     if as_json:
         say_json(result)
         return

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from engram_deploy.cli.shared import ConfigOption, JsonOption, megabytes, say, say_json
-from engram_deploy.options import Precision, Target
+from engram_deploy.options import HashKind, Precision, Target
 
 
 def export(
@@ -17,8 +17,15 @@ def export(
     precision: Annotated[
         Precision, typer.Option(help="Of weights and attention. Norms and the gate stay fp32.")
     ] = "fp32",
+    hash: Annotated[
+        HashKind | None, typer.Option(help="Hash in a TensorRT plugin, which has no size limits.")
+    ] = None,
     max_length: Annotated[
-        int | None, typer.Option(help="The context, in tokens.", show_default="the model's own")
+        int | None,
+        typer.Option(
+            help="The context, in tokens.",
+            show_default="the model's own; at most 8192 for TensorRT",
+        ),
     ] = None,
     verify: Annotated[bool, typer.Option(help="Compare with PyTorch before writing.")] = True,
     as_json: JsonOption = False,
@@ -32,6 +39,7 @@ def export(
         config=config,
         target=target,
         precision=precision,
+        hash=hash,
         max_length=max_length,
         verify=verify,
     )

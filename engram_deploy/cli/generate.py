@@ -7,6 +7,7 @@ import typer
 from engram_deploy.cli.shared import (
     BackendOption,
     BundleArgument,
+    DeviceOption,
     JsonOption,
     ThreadsOption,
     say,
@@ -40,6 +41,7 @@ def generate(
     ] = None,
     backend: BackendOption = "auto",
     threads: ThreadsOption = None,
+    device: DeviceOption = 0,
     as_json: JsonOption = False,
 ) -> None:
     """Continue a prompt, printing each token as it is made."""
@@ -47,7 +49,7 @@ def generate(
         raise InputError("Give exactly one of --prompt and --ids.")
     from engram_deploy.runtimes import load
 
-    with load(bundle, backend, threads) as model:
+    with load(bundle, backend, threads, device) as model:
         start = _parse_ids(ids or "", "--ids") if prompt is None else model.encode(prompt)
         stream = model.stream(
             [start],

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from engram_deploy.cli.shared import BundleArgument, JsonOption, megabytes, say_json, say_table
+from engram_deploy.errors import BundleError
 
 if TYPE_CHECKING:
     from engram_deploy.bundle import Bundle
@@ -20,6 +21,7 @@ def inspect(bundle: BundleArgument, as_json: JsonOption = False) -> None:
 
 
 def _facts(bundle: "Bundle") -> Iterator[tuple[str, str]]:
+    from engram_deploy import engines
     from engram_deploy.manifest import TOKENIZER_FILE
 
     manifest = bundle.manifest
@@ -40,6 +42,11 @@ def _facts(bundle: "Bundle") -> Iterator[tuple[str, str]]:
     yield "At export", str(manifest.verification)
     for index, (name, record) in enumerate(manifest.files.items()):
         yield "" if index else "Files", f"{name}, {megabytes(record.size)}"
+    for library in engines.built_libraries(bundle):
+        try:
+            yield "Engine", str(engines.read_record(bundle, library))
+        except BundleError as error:
+            yield "Engine", str(error)
 
 
 def _engram(spec: "EngramSpec") -> str:

@@ -18,6 +18,7 @@ BackendOption = Annotated[
 ThreadsOption = Annotated[
     int | None, typer.Option(help="CPU threads.", show_default="one per physical core")
 ]
+DeviceOption = Annotated[int, typer.Option(help="Which GPU, counted from 0.")]
 ConfigOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A JSON config, instead of the source's own.")
 ]

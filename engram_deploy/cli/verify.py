@@ -7,6 +7,7 @@ from engram_deploy.cli.shared import (
     BackendOption,
     BundleArgument,
     ConfigOption,
+    DeviceOption,
     JsonOption,
     ThreadsOption,
     say,
@@ -34,6 +35,7 @@ def verify(
     ] = None,
     backend: BackendOption = "auto",
     threads: ThreadsOption = None,
+    device: DeviceOption = 0,
     as_json: JsonOption = False,
 ) -> None:
     """Prove that a bundle equals PyTorch. Exits 1 if it does not."""
@@ -46,6 +48,7 @@ def verify(
         expected=expected,
         backend=backend,
         threads=threads,
+        device=device,
         save=save,
     )
     if as_json:

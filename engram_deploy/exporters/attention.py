@@ -126,7 +126,8 @@ class FusedAttention(Attention):
         copy to the host.
         """
         g, step = self.graph, self.step
-        new_tokens = g.op("Expand", step.length, g.op("Shape", step.past_lengths))
-        last_positions = g.op("Add", step.past_lengths, g.op("Sub", step.length, [1]))
+        # From the positions, which are on the GPU, and not from the shape, which is on the host.
+        last_positions = g.op("Gather", step.positions, g.constant(-1), axis=1)
+        new_tokens = g.op("Sub", g.op("Add", last_positions, [1]), step.past_lengths)
         capacity = g.op("Squeeze", step.cache_length, [0])
         return g.cast(last_positions, INT32), g.cast(capacity, INT32), g.cast(new_tokens, INT32)

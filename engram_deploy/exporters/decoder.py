@@ -54,7 +54,7 @@ class DecoderLowering:
             delta = ops.widen(self._feed_forward(x, f"layers.{layer}.feed_forward"))
         g.scope = "output"
         logits = self._head(self._add_norm(h, delta, "norm")[1])
-        g.output(ops.widen(logits), manifest.LOGITS, FLOAT, ["batch", "logits", spec.vocab_size])
+        g.output(ops.widen(logits), manifest.LOGITS, FLOAT, ["batch", "wanted", spec.vocab_size])
         g.outputs.insert(0, g.outputs.pop())  # tools that take one output take the first
         return Decoder(spec=spec, states=tuple(step.states), capacity=self.dialect.capacity)
 
@@ -64,7 +64,7 @@ class DecoderLowering:
         if engram.span > 1:
             recent = g.input(manifest.RECENT_IDS, INT64, ["batch", engram.span - 1])
             ids = g.op("Concat", recent, ids, axis=1)
-        rows = self.dialect.hash(g, engram, ids, self.step.offsets)
+        rows = self.dialect.hash(g, engram, self.spec.vocab_size, ids, self.step.offsets)
         g.output(rows, manifest.HASH_ROWS, INT64, ["batch", "length", count * engram.heads])
         parts = g.op_outputs(count, "Split", rows, [engram.heads] * count, axis=2)
         g.scope = "tables"

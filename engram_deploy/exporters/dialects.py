@@ -1,11 +1,15 @@
 """Which operators each runtime gets. The model's structure is written once, elsewhere."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engram_deploy.exporters.attention import Attention, FusedAttention
-from engram_deploy.exporters.hashing import Hash, int64_hash
+from engram_deploy.exporters.hashing import Hash, int64_hash, plugin_hash
+from engram_deploy.exporters.limb_hash import limb_hash
+from engram_deploy.exporters.masked_attention import MatMulAttention, OperatorAttention
 from engram_deploy.exporters.operators import FusedOperators, StandardOperators
-from engram_deploy.manifest import GRAPH_FILE, ExportOptions
+from engram_deploy.manifest import CUDA_GRAPH_FILE, GRAPH_FILE, PORTABLE_GRAPH_FILE, ExportOptions
+
+_CAPACITY_MULTIPLE = 64  # keeps every row of the state on a 256-byte boundary, as TensorRT needs
 
 
 @dataclass(frozen=True)
@@ -17,5 +21,22 @@ class Dialect:
 
 
 def dialects(options: ExportOptions) -> dict[str, Dialect]:
-    """The graphs that a bundle needs, by file name."""
-    return {GRAPH_FILE: Dialect(FusedOperators, FusedAttention, int64_hash)}
+    """The graphs that a bundle needs, by file name. They share one file of weights."""
+    if options.target == "onnxruntime":
+        fused = Dialect(FusedOperators, FusedAttention, int64_hash)
+        if options.precision != "fp32":
+            return {GRAPH_FILE: fused}
+        # GroupQueryAttention has no fp32 kernel on CUDA, and would be run on the CPU.
+        return {GRAPH_FILE: fused, CUDA_GRAPH_FILE: replace(fused, attention=MatMulAttention)}
+    standard = Dialect(
+        StandardOperators,
+        MatMulAttention if options.precision == "fp32" else OperatorAttention,
+        limb_hash,
+        capacity=options.max_length + -options.max_length % _CAPACITY_MULTIPLE,
+    )
+    if options.hash != "plugin":
+        return {GRAPH_FILE: standard}
+    return {
+        GRAPH_FILE: replace(standard, hash=plugin_hash),
+        PORTABLE_GRAPH_FILE: replace(standard, hash=int64_hash),
+    }

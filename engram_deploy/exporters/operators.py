@@ -36,10 +36,7 @@ class StandardOperators:
     def tied_head(self, x: ir.Value, name: str, table: Tensor) -> ir.Value:
         """`x @ table.T`, without a transposed second copy of the table in the file."""
         g = self.graph
-        rows = g.op("Flatten", x, axis=2)
-        logits = g.op("Gemm", rows, g.weight(name, table, self.dtype), transB=1)
-        shape = g.op("Concat", g.op("Shape", x, end=2), [table.shape[0]], axis=0)
-        return g.op("Reshape", logits, shape)
+        return g.op("MatMul", x, g.op("Transpose", g.weight(name, table, self.dtype), perm=[1, 0]))
 
     def norm(self, x: ir.Value, scale: ir.Value, eps: float) -> ir.Value:
         return self.graph.op("RMSNormalization", x, scale, axis=-1, epsilon=eps)

@@ -17,16 +17,12 @@ class Step:
         self.capacity = capacity  # None leaves the state's length to whoever runs the graph
         self.ids = graph.input(manifest.INPUT_IDS, INT64, ["batch", "length"])
         self.past_lengths = graph.input(manifest.PAST_LENGTHS, INT64, ["batch"])
-        self.logit_positions = graph.input(manifest.LOGIT_POSITIONS, INT64, ["batch", "logits"])
+        self.logit_positions = graph.input(manifest.LOGIT_POSITIONS, INT64, ["batch", "wanted"])
         self.states: list[StateSpec] = []
 
     @cached_property
-    def length(self) -> ir.Value:  # [1]
-        return self.graph.size(self.ids, 1)
-
-    @cached_property
     def offsets(self) -> ir.Value:  # [T]
-        return self.graph.arange(self.length)
+        return self.graph.arange(self.graph.size(self.ids, 1))
 
     @cached_property
     def positions(self) -> ir.Value:  # [B, T]

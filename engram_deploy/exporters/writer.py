@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from engram_deploy.bundle import Bundle, record_file
 from engram_deploy.checkpoints import Checkpoint
+from engram_deploy.errors import ExportError, listing
 from engram_deploy.exporters.decoder import DecoderLowering
 from engram_deploy.exporters.dialects import dialects
 from engram_deploy.exporters.graph import Graph
@@ -23,8 +24,14 @@ from engram_deploy.manifest import (
 from engram_deploy.spec import TextSpec
 from engram_deploy.terminal import progress
 
+_FP16_MAX = 65504
+
 
 def write_bundle(checkpoint: Checkpoint, options: ExportOptions, folder: Path) -> Bundle:
+    if options.precision == "fp16":
+        check_fp16_range(checkpoint.largest)
+    if options.hash == "plugin" and checkpoint.spec.engram is None:
+        raise ExportError("This model has no Engram layer, so --hash plugin has nothing to do.")
     total = sum(tensor.numel() for tensor in checkpoint.tensors.values())
     with (
         progress("Writing the graph and weights", total) as advance,
@@ -39,6 +46,14 @@ def write_bundle(checkpoint: Checkpoint, options: ExportOptions, folder: Path) -
     for name, content in checkpoint.files.items():
         (folder / name).write_bytes(content)
     return seal(folder, options, decoder, checkpoint.text, {weights.name: weights.record()})
+
+
+def check_fp16_range(largest: Mapping[str, float]) -> None:
+    if outside := [f"{name} ({size:.3g})" for name, size in largest.items() if size > _FP16_MAX]:
+        raise ExportError(
+            f"fp16 holds values up to {_FP16_MAX:,}, which these exceed: {listing(outside)}. "
+            "Use --precision bf16 or fp32."
+        )
 
 
 def seal(

@@ -19,6 +19,8 @@ class Tolerance(Frozen):
 
 _BY_PRECISION = {
     "fp32": Tolerance(typical=1e-4, worst=5e-3),
+    "fp16": Tolerance(typical=2e-2, worst=0.2),
+    "bf16": Tolerance(typical=0.15, worst=0.6),
 }
 
 

@@ -32,6 +32,7 @@ def verify(
     expected: PathLike | None = None,
     backend: BackendName = "auto",
     threads: int | None = None,
+    device: int = 0,
     save: PathLike | None = None,
 ) -> Report:
     """Compares a bundle with its `source`, or with the logits recorded in `expected`.
@@ -59,7 +60,7 @@ def verify(
             )
         truth = SourceTruth(checkpoint)
         problems += _differences(spec, checkpoint.spec)
-    report = check_bundle(opened, truth, backend, threads, save)
+    report = check_bundle(opened, truth, backend, threads, device, save)
     return report.model_copy(update={"problems": problems + report.problems})
 
 
@@ -68,12 +69,13 @@ def check_bundle(
     truth: Truth,
     backend: BackendName,
     threads: int | None = None,
+    device: int = 0,
     save: PathLike | None = None,
 ) -> Report:
     cases = truth.cases(bundle.manifest.options.max_length)
     tolerance = tolerance_for(bundle.manifest)
     with (
-        load(bundle.path, backend, threads) as model,
+        load(bundle.path, backend, threads, device) as model,
         progress("Comparing with the source", 3 * len(cases)) as advance,
         G_LOGGER.verbosity(G_LOGGER.CRITICAL),
     ):

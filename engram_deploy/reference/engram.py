@@ -43,11 +43,13 @@ class NgramHash(nn.Module):
             buffer = None if values is None else torch.tensor(values, device="cpu")
             self.register_buffer(name, buffer, persistent=False)
 
-    def forward(self, ids: Tensor, past: Past) -> Tensor:  # [B, T] -> [B, T, heads]
-        length = ids.shape[1]
+    def window(self, ids: Tensor, past: Past) -> Tensor:
+        """The ids to hash, behind those before them: `[B, span - 1 + T]`."""
         ids = past.prepend(f"ids.{self.layer}", ids, self.span - 1, self.pad_id)
-        if self.id_map is not None:
-            ids = self.id_map[ids]
+        return ids if self.id_map is None else self.id_map[ids]
+
+    def forward(self, ids: Tensor, past: Past) -> Tensor:  # [B, T] -> [B, T, heads]
+        length, ids = ids.shape[1], self.window(ids, past)
         mix = ids[:, :length, None] * self.multipliers[:, 0]
         for age in range(1, self.span):
             mix = mix ^ (ids[:, age : age + length, None] * self.multipliers[:, age])

@@ -6,6 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
+from engram_deploy.errors import InputError
+
 Shape = tuple[int, ...]
 
 
@@ -16,7 +18,22 @@ class Limits:
     max_chunk: int  # tokens of one row in a step
     step_tokens: int  # tokens of all rows in a step, which bounds the working memory
     step_cost: int  # a step's fixed cost in tokens: padding up to this beats a second step
-    max_rows: int | None = None
+    max_rows: int | None = None  # set where an engine's profile makes them hard limits
+    max_step: int | None = None
+
+    def check(self, rows: int, uncut_tokens: int) -> None:
+        """Refuses a job that no plan can fit. `uncut_tokens` of a row must run in one step."""
+        if self.max_rows is not None and rows > self.max_rows:
+            raise InputError(
+                f"The engine takes up to {self.max_rows} rows, not {rows:,}. Rebuild it with "
+                f"`engram-deploy build --max-batch {rows}`."
+            )
+        if self.max_step is not None and uncut_tokens > self.max_step:
+            raise InputError(
+                f"This model must see all {uncut_tokens:,} tokens at once, and the engine takes "
+                f"{self.max_step:,}. Rebuild it with "
+                f"`engram-deploy build --max-chunk {uncut_tokens}`."
+            )
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,7 @@ class Port:
     name: str
     dtype: type[np.generic]
     shape: Shape
+    copied: bool = True  # false for an output that must be bound but that nobody reads
 
 
 class Call(Protocol):

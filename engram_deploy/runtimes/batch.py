@@ -28,6 +28,7 @@ class Batch:
         self.max_length = max_length
         self._spec = decoder.spec
         self._limits = backend.limits
+        self._limits.check(rows, 1 if decoder.spec.causal else max_length)
         if not decoder.spec.causal:  # later tokens change earlier ones: no chunks, no padding
             self._limits = dataclasses.replace(backend.limits, max_chunk=max_length, step_cost=0)
         state = backend.allocate(rows, decoder.capacity or max_length)

@@ -9,7 +9,7 @@ import psutil
 
 from engram_deploy.bundle import Bundle
 from engram_deploy.errors import BackendError
-from engram_deploy.manifest import GRAPH_FILE, StateSpec
+from engram_deploy.manifest import PORTABLE_GRAPH_FILE, StateSpec
 from engram_deploy.runtimes.backend import Limits, Port
 from engram_deploy.runtimes.ort_session import open_session, run_bound, session_options
 
@@ -21,10 +21,17 @@ class CpuBackend:
     limits = Limits(max_chunk=256, step_tokens=512, step_cost=16)
 
     def __init__(self, bundle: Bundle, threads: int | None) -> None:
+        if bundle.manifest.options.precision == "bf16":
+            raise BackendError(
+                "ONNX Runtime has no bf16 kernels for the CPU. Run this bundle on a GPU, or export "
+                "in fp32 or fp16."
+            )
         self._states = bundle.manifest.model.states
         options = session_options(threads)
         options.enable_mem_reuse = False  # 5% faster on small models; memory is still pooled
-        self._session = open_session(bundle.path / GRAPH_FILE, options, "CPUExecutionProvider", {})
+        self._session = open_session(
+            bundle.graph(PORTABLE_GRAPH_FILE), options, "CPUExecutionProvider", {}
+        )
 
     def allocate(self, rows: int, capacity: int) -> "CpuState":
         return CpuState(self._session, self._states, rows, capacity)

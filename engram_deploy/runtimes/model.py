@@ -24,13 +24,17 @@ DEFAULT_NEW_TOKENS = 128
 _ROWS_AT_ONCE = 32  # for calls that take any number of rows; more gains no speed
 
 
-def load(bundle: PathLike, backend: BackendName = "auto", threads: int | None = None) -> "Model":
-    """Opens a bundle. `threads` defaults to one for each physical core."""
+def load(
+    bundle: PathLike, backend: BackendName = "auto", threads: int | None = None, device: int = 0
+) -> "Model":
+    """Opens a bundle. `threads` defaults to one for each physical core; `device` numbers a GPU."""
     if threads is not None:
         threads = whole_number(threads, "threads", 1, MAX_THREADS)
     opened = Bundle.open(bundle)
     with progress("Loading the model"):
-        return Model(opened, open_backend(opened, backend, threads))
+        return Model(
+            opened, open_backend(opened, backend, threads, whole_number(device, "device", 0))
+        )
 
 
 class Model:

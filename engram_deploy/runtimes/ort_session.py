@@ -1,5 +1,6 @@
 """Opening an ONNX Runtime session that never changes provider behind the caller's back."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +26,26 @@ def open_session(
             graph, options, providers=[(provider, settings)], enable_fallback=False
         )
     except Exception as error:  # the library's errors derive from Exception directly
-        raise BackendError(
-            f"ONNX Runtime {ort.__version__} cannot load {graph}: {error}"
-        ) from error
+        raise _failure(f"cannot load {graph}", error) from error
     if session.get_providers()[0] != provider:
-        raise BackendError(f"ONNX Runtime could not start its {provider}.")
+        raise BackendError(
+            f"ONNX Runtime could not start its {provider}. Its CUDA libraries may be missing: run "
+            "`pip install 'onnxruntime-gpu[cuda,cudnn]'`."
+        )
     return session
 
 
-def run_bound(session: ort.InferenceSession, binding: ort.IOBinding) -> None:
+def run_bound(
+    session: ort.InferenceSession, binding: ort.IOBinding, options: ort.RunOptions | None = None
+) -> None:
     try:
-        session.run_with_iobinding(binding)
+        session.run_with_iobinding(binding, options)
     except Exception as error:
-        raise BackendError(f"ONNX Runtime failed: {error}") from error
+        raise _failure("failed", error) from error
+
+
+def _failure(what: str, error: Exception) -> BackendError:
+    hint = ""
+    if re.search("Failed to allocate memory|out of memory|ALLOC_FAILED", str(error)):
+        hint = " It is out of memory: use fewer rows, or a smaller or fp16 bundle."
+    return BackendError(f"ONNX Runtime {ort.__version__} {what}: {str(error).strip()}{hint}")

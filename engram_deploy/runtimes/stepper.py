@@ -70,10 +70,10 @@ class Stepper:
         ]
         if self._recent:
             inputs.append(Port(RECENT_IDS, np.int64, (count, self._recent)))
-        outputs = [Port(LOGITS, np.float32, (count, positions, spec.vocab_size))]
-        if output == HASH_ROWS and spec.engram:
+        outputs = [Port(LOGITS, np.float32, (count, positions, spec.vocab_size), output == LOGITS)]
+        if spec.engram:
             heads = len(spec.engram.layers) * spec.engram.heads
-            outputs.append(Port(HASH_ROWS, np.int64, (count, width, heads)))
+            outputs.append(Port(HASH_ROWS, np.int64, (count, width, heads), output == HASH_ROWS))
         call = self._state.bind(rows, inputs, outputs, repeated=width <= _REPEATED_WIDTH)
         call.arrays[LOGIT_POSITIONS][:] = np.arange(positions)
         if width <= _REPEATED_WIDTH:

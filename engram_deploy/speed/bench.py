@@ -36,6 +36,7 @@ def bench(
     threads: int | None,
     source: "Source | None" = None,
     config: "ConfigLike" = None,
+    device: int = 0,
 ) -> BenchResult:
     if (length := workload.prompt_tokens + workload.new_tokens) > model.max_length:
         raise InputError(
@@ -49,11 +50,16 @@ def bench(
     if source is not None:
         from engram_deploy.checkpoints import read_checkpoint
         from engram_deploy.speed.eager import EagerContender
+        from engram_deploy.speed.torch_gpu import gpu_baselines
 
         checkpoint = read_checkpoint(source, config)
         if checkpoint.spec != model.spec:
             raise InputError("The source is not the model in this bundle: their configs differ.")
-        contenders[EAGER] = EagerContender(checkpoint.reference(), threads)
+        if model.backend == "cpu":
+            contenders[EAGER] = EagerContender(checkpoint.reference(), threads)
+        else:
+            precision = model.bundle.manifest.options.precision
+            contenders |= gpu_baselines(checkpoint.reference(), precision, device)
     return BenchResult(
         backend=model.backend,
         threads=threads,

@@ -1,0 +1,46 @@
+from typing import Annotated
+
+import typer
+
+from engram_deploy.cli.shared import (
+    BundleArgument,
+    DeviceOption,
+    JsonOption,
+    megabytes,
+    say,
+    say_json,
+)
+from engram_deploy.options import Library
+
+
+def build(
+    bundle: BundleArgument,
+    max_batch: Annotated[int, typer.Option(help="The most rows in a batch.")] = 8,
+    max_chunk: Annotated[
+        int | None,
+        typer.Option(
+            help="The most tokens of a row in one step. Longer prompts are fed in pieces.",
+            show_default="256, or the context for a model that cannot decode",
+        ),
+    ] = None,
+    library: Annotated[
+        Library | None, typer.Option(show_default="tensorrt if installed, else tensorrt-rtx")
+    ] = None,
+    device: DeviceOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Build a TensorRT engine, and store it in the bundle."""
+    from engram_deploy.building import build_engine
+
+    built = build_engine(
+        bundle, max_batch=max_batch, max_chunk=max_chunk, library=library, device=device
+    )
+    if as_json:
+        say_json(built)
+        return
+    record = built.record
+    say(f"Wrote {built.path}: {megabytes(record.file.size)}, {record}.")
+    kernels = f" A step has {len(built.kernels)} kernels." if built.kernels else ""
+    memory = megabytes(built.peak_memory_bytes)
+    say(f"It took {built.seconds:.0f} s and {memory} of memory.{kernels}")
+    say("The engine has not been run. Check it on the GPU with `verify --backend tensorrt`.")

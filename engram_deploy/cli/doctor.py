@@ -1,0 +1,25 @@
+from engram_deploy.cli.shared import JsonOption, say, say_json, say_table
+
+
+def doctor(as_json: JsonOption = False) -> None:
+    """Show which backends work here, and how to mend those that do not."""
+    from engram_deploy.doctor import diagnose
+
+    found = diagnose()
+    if as_json:
+        say_json(found)
+        return
+    say_table(
+        [
+            ("Platform", found.platform),
+            *((f"GPU {index}", gpu) for index, gpu in enumerate(found.gpus)),
+            *([] if found.gpus else [("GPU", "none")]),
+            ("Driver", found.driver or "none"),
+            *((name, version or "not installed") for name, version in found.versions.items()),
+        ]
+    )
+    say()
+    for clash in found.clashes:
+        say(f"Clash: {clash}")
+    for name, health in found.backends.items():
+        say(f"Backend {name}: {'works' if health.works else f'unavailable. {health.problem}'}")

@@ -1,0 +1,158 @@
+"""One GPU: its memory, one stream, and CUDA graphs."""
+
+import ctypes
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from engram_deploy.errors import BackendError
+
+# One step at a time in the whole process. Steps share a stream and scratch memory, and another
+# thread's allocation would break ONNX Runtime's graph capture.
+_LOCK = threading.RLock()
+
+
+def load_driver() -> Any:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        raise BackendError("No NVIDIA GPU is usable: the CUDA driver is not installed.") from None
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise BackendError("GPU backends need `pip install cuda-bindings`.") from None
+    return driver
+
+
+def gpu_problem(index: int = 0) -> str | None:
+    """Why that GPU cannot be used, if it cannot. Takes no GPU memory."""
+    try:
+        _find(load_driver(), index)
+    except BackendError as error:
+        return str(error)
+    return None
+
+
+def _find(driver: Any, index: int) -> Any:
+    (status,) = driver.cuInit(0)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise BackendError(f"No NVIDIA GPU is usable: the CUDA driver reports {status.name}.")
+    if index >= (count := _checked(driver, "cuDeviceGetCount")):
+        raise BackendError(f"There is no GPU {index}: the driver sees {count}, numbered from 0.")
+    return _checked(driver, "cuDeviceGet", index)
+
+
+def _checked(driver: Any, function: str, *arguments: Any) -> Any:
+    """Calls the driver, and returns its one result, if it has one."""
+    status, *results = getattr(driver, function)(*arguments)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise out_of_memory(function)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise BackendError(f"CUDA's {function} failed with {status.name}.")
+    return results[0] if results else None
+
+
+def out_of_memory(where: str) -> BackendError:
+    return BackendError(
+        f"The GPU is out of memory ({where}). Use fewer rows, or export with a smaller "
+        "--max-length or with --precision fp16."
+    )
+
+
+class Device:
+    """Get one with `open_device`."""
+
+    def __init__(self, index: int) -> None:
+        self.index, self.driver = index, load_driver()
+        handle, attribute = _find(self.driver, index), self.driver.CUdevice_attribute
+        self.name = self.call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode()
+        self.capability = 10 * self.call(
+            "cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle
+        ) + self.call(
+            "cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle
+        )
+        self.total_memory: int = self.call("cuDeviceTotalMem", handle)
+        self.cuda_version = divmod(self.call("cuDriverGetVersion") // 10, 100)
+        # The primary context is the one that TensorRT, ONNX Runtime and PyTorch use.
+        self._context = self.call("cuDevicePrimaryCtxRetain", handle)
+        with self.current():
+            flags = self.driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+            self.stream = int(self.call("cuStreamCreate", flags))
+
+    def __str__(self) -> str:
+        return f"{self.name} (sm_{self.capability})"
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        return _checked(self.driver, function, *arguments)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Gives this thread the GPU. Every other method, and every library call, needs it."""
+        with _LOCK:
+            self.call("cuCtxPushCurrent", self._context)
+            try:
+                yield
+            finally:
+                self.driver.cuCtxPopCurrent()
+
+    def free_with(self, owner: object, function: str, handle: Any) -> None:
+        """Calls the driver's `function` on `handle` as soon as `owner` is dropped."""
+
+        def free() -> None:
+            with self.current():
+                getattr(self.driver, function)(handle)
+
+        weakref.finalize(owner, free).atexit = False
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        self.call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
+
+    def download(self, array: np.ndarray, address: int) -> None:
+        self.call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
+
+    def synchronize(self) -> None:
+        self.call("cuStreamSynchronize", self.stream)
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Records what `enqueue` puts on the stream, without running it. Returns the replay."""
+        mode = self.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self.call("cuStreamBeginCapture", self.stream, mode)
+        try:
+            enqueue()
+        except BaseException:
+            self.driver.cuStreamEndCapture(self.stream)
+            raise
+        graph = self.call("cuStreamEndCapture", self.stream)
+        try:
+            executable = self.call("cuGraphInstantiate", graph, 0)
+        finally:
+            self.call("cuGraphDestroy", graph)
+
+        def replay() -> None:
+            self.call("cuGraphLaunch", executable, self.stream)
+
+        self.free_with(replay, "cuGraphExecDestroy", executable)
+        return replay
+
+
+class DeviceMemory:
+    """Zeroed, on a 256-byte boundary, and freed when dropped."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self.size = size
+        with device.current():
+            self.address = int(device.call("cuMemAlloc", max(size, 1)))
+            device.free_with(self, "cuMemFree", self.address)
+            device.call("cuMemsetD8Async", self.address, 0, size, device.stream)
+
+
+@functools.cache
+def open_device(index: int) -> Device:
+    """Kept for the life of the process, since libraries hold on to its stream."""
+    return Device(index)
