@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+GPU_EXTRAS ?= cuda,tensorrt
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -24,3 +25,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# For an environment that is already set up, run `python -m benchmarks.gpu_check` in it instead.
+gpu-check: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --editable '.[$(GPU_EXTRAS)]' \
+		|| echo "Could not install $(GPU_EXTRAS); the parts that need them will be skipped."
+	$(BIN)/python -m benchmarks.gpu_check

@@ -23,7 +23,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 DATA = Path(__file__).parent / "data"
-TARGETS = ["onnxruntime"]
+TARGETS = ["onnxruntime", "tensorrt"]
 ALPHABET = {"A": 5, "C": 6, "G": 7, "T": 8, "N": 9}
 
 
@@ -62,6 +62,25 @@ def small(tmp_path_factory):
 def exported(tmp_path_factory, target):
     """The default test model, once for each target."""
     return _export(tmp_path_factory.mktemp(target), target)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Keeps the markers of built engines out of the user's own cache."""
+    import huggingface_hub.constants  # noqa: F401  (fixes the hub's cache before the change)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """The default test model with a real engine, for 3 rows and 24 tokens a step."""
+    pytest.importorskip("tensorrt_rtx")
+    exported = _export(tmp_path_factory.mktemp("built"), "tensorrt")
+    ed.build_engine(exported.bundle, max_batch=3, max_chunk=24, library="tensorrt-rtx")
+    return exported
 
 
 @pytest.fixture(scope="session")

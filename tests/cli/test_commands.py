@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import engram_deploy as ed
+from engram_deploy.doctor import clashes
 from tests.models import checkpoint, config
 from tests.parity.faults import rope_offset
 from tests.tampering import copy_of
@@ -102,3 +103,17 @@ def test_text_cannot_drive_the_terminal(cli, tmp_path):
     ]:
         text = result.out + result.err
         assert "\\" in text and not {"\x1b", "\x9b"} & set(text)
+
+
+def test_doctor(cli):
+    found = json.loads(cli("doctor", "--json").out)
+    assert found["backends"]["cpu"]["works"] and found["versions"]["polygraphy"]
+    assert all(b["works"] or "`" in b["problem"] for b in found["backends"].values())
+    assert "Backend cpu: works" in cli("doctor").out
+
+
+def test_doctor_finds_clashes():
+    versions = {"onnxruntime": "1.32", "onnxruntime-gpu": "1.32", "nvidia-cuda-nvrtc": "13.5.1"}
+    first, second = clashes(versions, (13, 0))
+    assert "pip uninstall" in first and "nvidia-cuda-nvrtc==13.0.*" in second
+    assert not clashes(versions | {"onnxruntime": None}, (13, 5))

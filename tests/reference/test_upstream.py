@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from torch.nn import functional as F
 
@@ -6,6 +7,7 @@ from engram_deploy.checkpoints import read_checkpoint, spec_from_config
 from engram_deploy.hashing import Hasher
 from engram_deploy.reference import Past, Transformer
 from engram_deploy.speed.eager import EagerContender
+from engram_deploy.speed.torch_gpu import StaticContender
 from tests.models import assert_close, config, logits_of, random_ids
 
 
@@ -43,9 +45,13 @@ def test_training_reaches_every_weight():
     assert not [name for name, w in model.named_parameters() if torch.equal(w, start[name])]
 
 
-def test_the_speed_baseline_has_a_correct_cache(small):
+@pytest.mark.parametrize("baseline", [lambda model: EagerContender(model, None), StaticContender])
+def test_the_speed_baselines_have_a_correct_cache(small, baseline):
     ids = random_ids(2, 40)
     expected = logits_of(small.reference, ids)
-    eager = EagerContender(small.reference, threads=None)
+    eager = baseline(small.reference)
+    eager.start(2, 40)
+    eager.feed(ids[:, 5:35])
+    eager.start(2, 40)
     for start, end in [(0, 3), (3, 12), *((i, i + 1) for i in range(12, 40))]:
         assert_close(eager.feed(ids[:, start:end]), expected[:, end - 1])

@@ -1,0 +1,103 @@
+import json
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+from onnx.reference import ReferenceEvaluator
+
+import engram_deploy as ed
+from engram_deploy.bundle import Bundle
+from engram_deploy.gpu import gpu_problem
+from engram_deploy.parity.cases import at_once
+from engram_deploy.parity.comparison import judge
+from engram_deploy.parity.tolerances import tolerance_for
+from tests.models import checkpoint, config, logits_of, random_ids
+from tests.parity import faults
+
+
+@pytest.mark.parametrize("fault", faults.FAULTS)
+def test_fp16_passes_and_still_catches_faults(small, target, tmp_path, fault):
+    bundle = ed.export(small.source, tmp_path / "b", target=target, precision="fp16")
+    assert bundle.manifest.verification.status == "passed"
+    fault(bundle.path)
+    assert ed.verify(bundle.path, small.source, backend="cpu").first_divergence
+
+
+def evaluate(folder, ids):
+    """ONNX's reference evaluator rounds after every operator, as ONNX Runtime's CPU does not."""
+    decoder, model = Bundle.open(folder).manifest.model, onnx.load(folder / "model.onnx")
+    evaluator, logits = ReferenceEvaluator(model), []
+    types = {i.name: ir.DataType(i.type.tensor_type.elem_type).numpy() for i in model.graph.input}
+    state = {
+        s.input: np.zeros(s.shape(1, decoder.capacity), types[s.input]) for s in decoder.states
+    }
+    padded = np.concatenate([np.zeros(4, np.int64), ids])
+    for start in range(0, len(ids), 20):
+        feed = {"input_ids": ids[None, start : start + 20], "past_lengths": np.array([start])}
+        feed |= {
+            "recent_ids": padded[None, start : start + 4],
+            "logit_positions": np.arange(20)[None],
+        }
+        outputs = dict(zip(evaluator.output_names, evaluator.run(None, feed | state), strict=True))
+        state = {s.input: outputs[s.output] for s in decoder.states}
+        logits.append(outputs["logits"][0])
+    return np.concatenate(logits)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    "fault", [None, faults.changed_multiplier, faults.dropped_conv_state, faults.rope_offset]
+)
+def test_tolerances_separate_true_rounding_from_faults(small, tmp_path, precision, fault):
+    options = {"target": "tensorrt", "precision": precision, "max_length": 64, "verify": False}
+    bundle, ids = ed.export(small.source, tmp_path / "b", **options), random_ids(60)
+    if fault:
+        fault(bundle.path)
+    expected, actual = logits_of(small.reference, ids[None])[0], evaluate(bundle.path, ids)
+    tolerance = tolerance_for(bundle.manifest)
+    result = judge(at_once("", [ids]), {"logits": expected}, {"logits": actual}, tolerance, None)
+    assert (result.divergence is None) == (fault is None)
+
+
+def test_a_hidden_value_of_300_does_not_overflow(tmp_path):
+    model = checkpoint(tmp_path / "source")
+    with torch.no_grad():
+        model.token_emb.weight[:, 0] = 300
+        model.engrams["0"].key_proj.weight *= 500
+    options = {"target": "tensorrt", "precision": "fp16", "max_length": 64}
+    bundle, ids = ed.export(model, tmp_path / "b", config=config(), **options), random_ids(20)
+    np.testing.assert_allclose(
+        evaluate(bundle.path, ids), logits_of(model, ids[None])[0], rtol=5e-3
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_weights_are_narrow_and_norms_are_fp32(small, target, tmp_path, precision):
+    bundle = ed.export(
+        small.source, tmp_path / "b", target=target, precision=precision, verify=False
+    )
+    narrow = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}[precision]
+    graph = ir.load(bundle.graph()).graph
+    for name, value in graph.initializers.items():
+        if not name.startswith("constant"):
+            wide = "norm" in name or "conv" in name
+            assert value.const_value.dtype == (ir.DataType.FLOAT if wide else narrow), name
+
+
+def test_a_weight_outside_fp16_is_named(tmp_path):
+    model = checkpoint(tmp_path / "source")
+    model.layers[1].feed_forward.w2.weight.data[3, 4] = -7e4
+    with pytest.raises(ed.ExportError, match=r"layers\.1\.feed_forward\.w2\.weight.*bf16"):
+        ed.export(model, tmp_path / "b", config=config(), precision="fp16")
+
+
+@pytest.mark.skipif(gpu_problem() is None, reason="a GPU would verify it")
+def test_bf16_is_marked_unverified_without_a_gpu(cli, small, tmp_path):
+    result = cli("export", small.source, "-o", tmp_path / "b", "--precision", "bf16")
+    assert result.status == 0 and "Unverified" in result.out
+    manifest = json.loads((tmp_path / "b/manifest.json").read_text())
+    assert manifest["verification"]["status"] == "unverified"
+    with pytest.raises(ed.BackendError, match="bf16"):
+        ed.load(tmp_path / "b")

@@ -1,0 +1,12 @@
+"""Tests that need a GPU. Each imports only its own library, and skips with a reason without it."""
+
+import pytest
+
+from engram_deploy.gpu import gpu_problem, open_device
+
+
+@pytest.fixture(autouse=True)
+def device():
+    if problem := gpu_problem():
+        pytest.skip(problem)
+    return open_device(0)

@@ -1,0 +1,63 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("onnx_ir")
+pytest.importorskip("polygraphy")
+
+import engram_deploy as ed
+from tests.models import checkpoint, random_ids
+
+ROUTES = {
+    "cuda": {},
+    "cuda-on-tensorrt-graph": {"target": "tensorrt"},
+    "tensorrt": {"target": "tensorrt"},
+    "tensorrt-plugin": {"target": "tensorrt", "hash": "plugin"},
+    "tensorrt-rtx": {"target": "tensorrt"},
+}
+MODELS = {
+    "conv": {"vocab_size": 50257},  # the products wrap around
+    "mlp": {"engram": {"fusion_type": "mlp", "gate_temp": 0.5, "pad_id": -100}, "dim": 24},
+    "non-causal": {"engram": {"conv_causal": False}},
+}
+
+
+def prepare(folder, device, route, model="conv", **options):
+    """Exports and builds, and returns the backend's name."""
+    library = "tensorrt-rtx" if route.endswith("rtx") else "tensorrt"
+    trt = pytest.importorskip(
+        "onnxruntime" if route.startswith("cuda") else library.replace("-", "_")
+    )
+    if route.endswith("rtx") and not hasattr(trt.ComputeCapability, f"SM{device.capability}"):
+        pytest.skip(f"TensorRT-RTX does not target {device}")
+    checkpoint(folder / "source", **MODELS[model])
+    ed.export(folder / "source", folder / "bundle", verify=False, **ROUTES[route] | options)
+    if route.startswith("cuda"):
+        return "cuda"
+    ed.build_engine(folder / "bundle", library=library)
+    return "tensorrt"
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        *((model, {}) for model in MODELS),
+        ("conv", {"precision": "fp16"}),
+        ("conv", {"precision": "bf16"}),
+    ],
+    ids=str,
+)
+def test_parity(tmp_path, device, route, model, options):
+    backend = prepare(tmp_path, device, route, model, **options)
+    report = ed.verify(tmp_path / "bundle", tmp_path / "source", backend=backend)
+    assert report.passed, str(report)
+
+
+@pytest.mark.parametrize("route", ["cuda", "tensorrt", "tensorrt-rtx"])
+def test_threads_generate_what_the_cpu_does(tmp_path, device, route):
+    backend, prompts = prepare(tmp_path, device, route, "mlp"), random_ids(8, 6).tolist()
+    with ed.load(tmp_path / "bundle", backend) as model, ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda prompt: model.generate([prompt], 40)[0], prompts))
+    assert together == ed.load(tmp_path / "bundle", "cpu").generate(prompts, 40)
