@@ -27,6 +27,7 @@ def export(
     bundle: PathLike,
     *,
     config: ConfigLike = None,
+    adapter: PathLike | None = None,
     target: Target = "onnxruntime",
     precision: Precision = "fp32",
     hash: HashKind | None = None,
@@ -36,6 +37,7 @@ def export(
     """Writes `source` as the folder `bundle`. Raises ParityError if the two do not agree.
 
     `source` is a folder, a weights file, a Hugging Face id, or a live module with its `config`.
+    `adapter` is a folder or id saved by engram-peft, of which `source` is the base model.
     """
     options = _options(
         target=target,
@@ -45,7 +47,7 @@ def export(
     )
     destination = Path(bundle).expanduser().resolve()
     with staged(destination) as folder:
-        checkpoint = read_checkpoint(source, config)
+        checkpoint = read_checkpoint(source, config, adapter)
         context = checkpoint.spec.max_seq_len
         if max_length is None:
             options = options.model_copy(

@@ -108,6 +108,12 @@ class RopeScaling(Frozen):
     high_freq_factor: Positive
     original_max_position_embeddings: PositiveInt
 
+    @model_validator(mode="after")
+    def _band_has_width(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be above low_freq_factor")
+        return self
+
 
 class ModelSpec(Frozen):
     """A LLaMA-style decoder, with or without Engram."""
@@ -148,8 +154,14 @@ class ModelSpec(Frozen):
         return self.engram is None or self.engram.lookahead == 0
 
 
+class ChatSpec(Frozen):
+    template: str  # Jinja
+    tokens: dict[str, str]  # the special tokens that the template may name, such as `bos_token`
+
+
 class TextSpec(Frozen):
     """How text becomes ids, apart from a tokenizer, which is a file of its own."""
 
     alphabet: dict[str, NonNegativeInt] | None = None
     stop_ids: tuple[NonNegativeInt, ...] = ()
+    chat: ChatSpec | None = None

@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from engram_deploy.reference import randomize
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 300
 TEXT = "The cat sat on the mat. the Cat ate THE rat, and café crème was served. " * 4
 

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -62,29 +62,45 @@ def check_tensors(
         for name, twin in (EMBEDDING, HEAD), (HEAD, EMBEDDING):
             if names[name] not in stored and names[twin] in stored:
                 names[name] = names[twin]
-    # Offsets follow from the config. Where they are stored, they are evidence about it.
     offsets = {name: names.pop(name) for name in needed if name.endswith(".offsets")}
-    _check_names(set(names.values()), set(stored) - set(offsets.values()))
-    for name, label in offsets.items():
-        if label in stored and stored[label].tolist() != needed[name].tolist():
-            raise CheckpointError(
-                f"{label} contradicts the config: the stored offsets are "
-                f"[{listing(stored[label].flatten().tolist())}], and the config gives "
-                f"[{listing(needed[name].tolist())}]. Check ngram_orders, gapped_patterns, "
-                "n_heads_per_order and table_size_targets."
-            )
-    for name, label in names.items():
-        if stored[label].shape != needed[name].shape:
-            raise CheckpointError(
-                f"{label} has shape {list(stored[label].shape)}, but the config needs "
-                f"{list(needed[name].shape)}. Is this the config the model was trained with?"
-            )
-    largest = {label: largest_magnitude(label, stored[label]) for label in names.values()}
+    largest = match_tensors(
+        stored,
+        {label: needed[name].shape for name, label in names.items()},
+        {label: needed[name].tolist() for name, label in offsets.items()},
+        "ngram_orders, gapped_patterns, n_heads_per_order and table_size_targets",
+    )
     tensors = {name: stored[label] for name, label in names.items()}
     tied = torch.equal(tensors[EMBEDDING], tensors[HEAD])
     if tied:
         del tensors[HEAD]
     return Checkpoint(spec.model_copy(update={"tied": tied}), tensors, largest)
+
+
+def match_tensors(
+    stored: Mapping[str, Tensor],
+    shapes: Mapping[str, Sequence[int]],
+    offsets: Mapping[str, Sequence[int]],
+    table_fields: str,
+) -> dict[str, float]:
+    """Refuses `stored` unless it has just these `shapes`. Returns each one's largest magnitude.
+
+    `offsets` follow from the config's `table_fields`. Where stored, they are evidence about them.
+    """
+    _check_names(set(shapes), set(stored) - set(offsets))
+    for label, values in offsets.items():
+        if label in stored and stored[label].tolist() != list(values):
+            raise CheckpointError(
+                f"{label} contradicts the config: the stored offsets are "
+                f"[{listing(stored[label].flatten().tolist())}], and the config gives "
+                f"[{listing(values)}]. Check {table_fields}."
+            )
+    for label, shape in shapes.items():
+        if list(stored[label].shape) != list(shape):
+            raise CheckpointError(
+                f"{label} has shape {list(stored[label].shape)}, but the config needs "
+                f"{list(shape)}. Is this the config the model was trained with?"
+            )
+    return {label: largest_magnitude(label, stored[label]) for label in shapes}
 
 
 def _check_names(needed: set[str], stored: set[str]) -> None:

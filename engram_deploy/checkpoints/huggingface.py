@@ -9,16 +9,23 @@ from torch import Tensor
 from engram_deploy.checkpoints.checkpoint import Checkpoint, check_tensors
 from engram_deploy.checkpoints.configs import refuse_unsupported, validate
 from engram_deploy.checkpoints.upstream import UpstreamConfig
-from engram_deploy.errors import CheckpointError
-from engram_deploy.spec import ModelSpec, Width
+from engram_deploy.errors import CheckpointError, listing
+from engram_deploy.spec import ModelSpec, RopeScaling, Width
 
+# The supported families, and where their defaults differ from Llama's.
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096},
+    "qwen2": {"max_position_embeddings": 32768},
+    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
+}
 _SUPPORTED = {
+    "use_sliding_window": (False,),
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False,),
     "mlp_bias": (False,),
     "rope_interleaved": (False,),
     "partial_rotary_factor": (1.0,),
-    "sliding_window": (),
     "quantization_config": (),
     "auto_map": (),  # the model's own code would decide what it computes
 }
@@ -28,6 +35,8 @@ _RENAMED = {
     "attention.wk.": "self_attn.k_proj.",
     "attention.wv.": "self_attn.v_proj.",
     "attention.wo.": "self_attn.o_proj.",
+    "attention.q_norm.": "self_attn.q_norm.",
+    "attention.k_norm.": "self_attn.k_norm.",
     "feed_forward.w1.": "mlp.gate_proj.",
     "feed_forward.w2.": "mlp.down_proj.",
     "feed_forward.w3.": "mlp.up_proj.",
@@ -52,6 +61,8 @@ class HuggingFaceConfig(BaseModel):
     rope_theta: float = 10000.0
     rope_scaling: dict[str, Any] | None = None  # transformers 4
     rope_parameters: dict[str, Any] | None = None  # transformers 5
+    sliding_window: int | None = None
+    layer_types: list[str] | None = None
     engram: UpstreamConfig | None = None
 
 
@@ -61,16 +72,21 @@ def is_huggingface(config: Mapping[str, Any]) -> bool:
 
 
 def spec_from_huggingface(config: Mapping[str, Any]) -> ModelSpec:
-    if config["model_type"] != "llama":
+    family = str(config["model_type"])
+    if family == "engram":
         raise CheckpointError(
-            f"model_type {config['model_type']!r} is not supported. Supported: llama."
+            "This is an engram-peft adapter. Name its base model, and give this as --adapter."
+        )
+    if family not in _FAMILIES:
+        raise CheckpointError(
+            f"model_type {family!r} is not supported. Supported: {listing(_FAMILIES)}. "
+            "Trace other models with `export_module`."
         )
     refuse_unsupported(config, _SUPPORTED)
-    fields = validate(HuggingFaceConfig, config)
+    fields = validate(HuggingFaceConfig, _FAMILIES[family] | dict(config))
+    _refuse_windows(family, fields)
     rope = fields.rope_scaling or fields.rope_parameters or {}
     refuse_unsupported(rope, _SUPPORTED)
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
-        raise CheckpointError(f"rope_scaling of type {kind!r} is not supported.")
     return validate(
         ModelSpec,
         {
@@ -83,10 +99,31 @@ def spec_from_huggingface(config: Mapping[str, Any]) -> ModelSpec:
             "hidden_dim": fields.intermediate_size,
             "max_seq_len": fields.max_position_embeddings,
             "rope_theta": rope.get("rope_theta", fields.rope_theta),
+            "rope_scaling": _rope_scaling(rope),
             "norm_eps": fields.rms_norm_eps,
+            "qkv_bias": family == "qwen2",
+            "qk_norm": family == "qwen3",
             "tied": fields.tie_word_embeddings,
             "engram": fields.engram.spec() if fields.engram else None,
         },
+    )
+
+
+def _refuse_windows(family: str, fields: HuggingFaceConfig) -> None:
+    # Qwen's configs carry a window that is unused unless `use_sliding_window` is set.
+    window = None if family.startswith("qwen") else fields.sliding_window
+    if window is not None and window < fields.max_position_embeddings:
+        raise CheckpointError(f"A sliding_window ({window:,} tokens) is not supported.")
+    if kinds := set(fields.layer_types or ()) - {"full_attention"}:
+        raise CheckpointError(f"layer_types has {listing(sorted(kinds))}, which is not supported.")
+
+
+def _rope_scaling(rope: Mapping[str, Any]) -> dict[str, Any] | None:
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ("default", "llama3"):
+        raise CheckpointError(f"rope_scaling of type {kind!r} is not supported; llama3 is.")
+    return (
+        None if kind == "default" else {name: rope.get(name) for name in RopeScaling.model_fields}
     )
 
 

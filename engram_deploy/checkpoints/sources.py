@@ -17,6 +17,7 @@ from engram_deploy.checkpoints.huggingface import (
     spec_from_huggingface,
 )
 from engram_deploy.checkpoints.native import read_native, spec_from_config
+from engram_deploy.checkpoints.peft import with_adapter
 from engram_deploy.checkpoints.text import read_text_files, read_text_spec
 from engram_deploy.checkpoints.weight_files import (
     Stored,
@@ -32,8 +33,18 @@ Source = str | os.PathLike[str] | nn.Module
 ConfigLike = object  # a JSON file's path, a mapping, a dataclass or a namespace
 
 
-def read_checkpoint(source: Source, config: ConfigLike = None) -> Checkpoint:
+def read_checkpoint(
+    source: Source, config: ConfigLike = None, adapter: str | os.PathLike[str] | None = None
+) -> Checkpoint:
     """Reads and checks `source`. A `config` replaces any that the source has."""
+    checkpoint = _read_base(source, config)
+    if adapter is None:
+        return checkpoint
+    with progress("Reading the adapter"):
+        return with_adapter(checkpoint, adapter)
+
+
+def _read_base(source: Source, config: ConfigLike) -> Checkpoint:
     given = None if config is None else _config_fields(config)
     if isinstance(source, nn.Module):
         if given is None and not hasattr(source, "config"):

@@ -18,7 +18,9 @@ def read_text_spec(config: Mapping[str, Any], folder: Path | None, vocab_size: i
         stop_ids = read_json(generation).get("eos_token_id", stop_ids)
     if not isinstance(stop_ids, list | tuple):
         stop_ids = [] if stop_ids is None else [stop_ids]
-    text = validate(TextSpec, {"alphabet": config.get("alphabet"), "stop_ids": stop_ids})
+    chat = _chat(folder) if folder else None
+    fields = {"alphabet": config.get("alphabet"), "stop_ids": stop_ids, "chat": chat}
+    text = validate(TextSpec, fields)
     for letter, token in (text.alphabet or {}).items():
         if len(letter) != 1 or token >= vocab_size:
             raise CheckpointError(
@@ -39,3 +41,22 @@ def read_text_files(folder: Path | None) -> dict[str, bytes]:
     except Exception as error:  # the library raises plain Exception
         raise CheckpointError(f"{path} is not a valid tokenizer: {error}.") from None
     return {TOKENIZER_FILE: content}
+
+
+def _chat(folder: Path) -> dict[str, Any] | None:
+    settings = read_json(path) if (path := folder / "tokenizer_config.json").is_file() else {}
+    template = settings.get("chat_template")
+    if isinstance(template, list):  # several, by name
+        named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+        template = named.get("default")
+    if (path := folder / "chat_template.jinja").is_file():
+        try:
+            template = read_bytes(path).decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise CheckpointError(f"{path} is not UTF-8 text: {error}.") from None
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name.endswith("_token") and isinstance(value, str | dict)
+    }
+    return None if template is None else {"template": template, "tokens": tokens}

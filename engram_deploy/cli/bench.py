@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from engram_deploy.cli.shared import (
+    AdapterOption,
     BackendOption,
     BundleArgument,
     ConfigOption,
@@ -27,6 +28,7 @@ def bench(
         str | None, typer.Option(help="Also time this checkpoint in PyTorch, with a correct cache.")
     ] = None,
     config: ConfigOption = None,
+    adapter: AdapterOption = None,
     batch: Annotated[int, typer.Option(min=1, help="Rows decoded together.")] = 1,
     prompt_tokens: Annotated[int | None, _TOKENS] = None,
     new_tokens: Annotated[int | None, _TOKENS] = None,
@@ -44,7 +46,7 @@ def bench(
     with load(bundle, backend, threads, device) as model:
         default = max(1, min(128, model.max_length // 2))
         workload = Workload(batch, prompt_tokens or default, new_tokens or default)
-        result = measure(model, workload, rounds, threads, source, config, device)
+        result = measure(model, workload, rounds, threads, source, config, adapter, device)
     if as_json:
         say_json(result)
         return

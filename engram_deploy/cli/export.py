@@ -3,7 +3,14 @@ from typing import Annotated
 
 import typer
 
-from engram_deploy.cli.shared import ConfigOption, JsonOption, megabytes, say, say_json
+from engram_deploy.cli.shared import (
+    AdapterOption,
+    ConfigOption,
+    JsonOption,
+    megabytes,
+    say,
+    say_json,
+)
 from engram_deploy.options import HashKind, Precision, Target
 
 
@@ -13,6 +20,7 @@ def export(
         Path, typer.Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")
     ],
     config: ConfigOption = None,
+    adapter: AdapterOption = None,
     target: Annotated[Target, typer.Option(help="The runtime to write for.")] = "onnxruntime",
     precision: Annotated[
         Precision, typer.Option(help="Of weights and attention. Norms and the gate stay fp32.")
@@ -37,6 +45,7 @@ def export(
         source,
         output,
         config=config,
+        adapter=adapter,
         target=target,
         precision=precision,
         hash=hash,

@@ -22,6 +22,10 @@ def generate(
     ids: Annotated[
         str | None, typer.Option(metavar="1,2,3", help="Or ids to continue. Prints ids.")
     ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Put the prompt in the model's chat template.")
+    ] = False,
+    system: Annotated[str | None, typer.Option(help="A system message, for --chat.")] = None,
     max_new_tokens: Annotated[
         int | None, typer.Option(show_default="128, or what the context leaves")
     ] = None,
@@ -47,10 +51,18 @@ def generate(
     """Continue a prompt, printing each token as it is made."""
     if (prompt is None) == (ids is None):
         raise InputError("Give exactly one of --prompt and --ids.")
+    if (chat and prompt is None) or (system is not None and not chat):
+        raise InputError("--chat needs --prompt, and --system needs --chat.")
     from engram_deploy.runtimes import load
 
     with load(bundle, backend, threads, device) as model:
-        start = _parse_ids(ids or "", "--ids") if prompt is None else model.encode(prompt)
+        if chat:
+            turns = ("system", system), ("user", prompt)
+            start = model.encode_chat(
+                [{"role": r, "content": c} for r, c in turns if c is not None]
+            )
+        else:
+            start = _parse_ids(ids or "", "--ids") if prompt is None else model.encode(prompt)
         stream = model.stream(
             [start],
             max_new_tokens,

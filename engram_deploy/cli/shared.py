@@ -22,6 +22,10 @@ DeviceOption = Annotated[int, typer.Option(help="Which GPU, counted from 0.")]
 ConfigOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A JSON config, instead of the source's own.")
 ]
+AdapterOption = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="An engram-peft adapter, for which the source is the base."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

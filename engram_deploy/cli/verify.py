@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from engram_deploy.cli.shared import (
+    AdapterOption,
     BackendOption,
     BundleArgument,
     ConfigOption,
@@ -23,6 +24,7 @@ def verify(
     bundle: BundleArgument,
     source: Annotated[str | None, typer.Option(help="The checkpoint to compare with.")] = None,
     config: ConfigOption = None,
+    adapter: AdapterOption = None,
     expected: Annotated[
         Path | None,
         typer.Option(metavar="FILE.npz", help="Or input_ids and logits recorded from your code."),
@@ -45,6 +47,7 @@ def verify(
         bundle,
         source,
         config=config,
+        adapter=adapter,
         expected=expected,
         backend=backend,
         threads=threads,

@@ -29,6 +29,7 @@ def verify(
     source: "Source | None" = None,
     *,
     config: "ConfigLike" = None,
+    adapter: PathLike | None = None,
     expected: PathLike | None = None,
     backend: BackendName = "auto",
     threads: int | None = None,
@@ -52,7 +53,7 @@ def verify(
         from engram_deploy.checkpoints import read_checkpoint
 
         assert source is not None
-        checkpoint = read_checkpoint(source, config)
+        checkpoint = read_checkpoint(source, config, adapter)
         if checkpoint.spec.vocab_size != spec.vocab_size:
             raise InputError(
                 f"The source has a vocabulary of {checkpoint.spec.vocab_size:,} and the bundle one "

@@ -11,11 +11,12 @@ from engram_deploy.errors import InputError
 from engram_deploy.options import BackendName
 from engram_deploy.runtimes.backend import Backend
 from engram_deploy.runtimes.batch import Batch
+from engram_deploy.runtimes.chat import Messages, render_chat
 from engram_deploy.runtimes.generation import generate_tokens
 from engram_deploy.runtimes.inputs import Rows, checked_ids, checked_prompts, whole_number
 from engram_deploy.runtimes.sampling import Sampling
 from engram_deploy.runtimes.selection import open_backend
-from engram_deploy.runtimes.text import Codec, open_codec
+from engram_deploy.runtimes.text import Codec, Subwords, open_codec
 from engram_deploy.terminal import progress
 
 MAX_ROWS = 1 << 16
@@ -125,11 +126,22 @@ class Model:
         return tokens() if count else iter(())
 
     def encode(self, text: str) -> list[int]:
-        return self._text_codec().encode(text)
+        return self.text_codec().encode(text)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """The prompt for the assistant's reply to `[{"role": "user", "content": ...}, ...]`."""
+        codec, chat = self.text_codec(), self.bundle.manifest.text.chat
+        if chat is None or not isinstance(codec, Subwords):
+            raise InputError(
+                "This bundle has no chat template. Its source needs a tokenizer.json, with a "
+                "chat_template.jinja or a chat_template in tokenizer_config.json."
+            )
+        # The template writes the special tokens itself.
+        return codec.tokenize(render_chat(chat, messages), add_special_tokens=False).ids
 
     def decode(self, ids: Iterable[int]) -> str:
         checked = checked_ids(ids, self.vocab_size, "the ids")
-        return "".join(self._text_codec().pieces(checked, after=[]))
+        return "".join(self.text_codec().pieces(checked, after=[]))
 
     def close(self) -> None:
         """Frees the model and its batches."""
@@ -160,7 +172,7 @@ class Model:
                 "so each new token would change the ones before it. Use `logits`."
             )
 
-    def _text_codec(self) -> Codec:
+    def text_codec(self) -> Codec:
         if self.codec is None:
             raise InputError(
                 "This bundle has no tokenizer or alphabet, so it takes ids, not text (--ids). "

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from engram_deploy.bundle import Bundle
@@ -40,8 +40,11 @@ class Subwords:
         self.tokenizer = tokenizer
 
     def encode(self, text: str) -> list[int]:
+        return self.tokenize(text).ids
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> Encoding:
         try:
-            return self.tokenizer.encode(text).ids
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         except Exception as error:  # the library raises plain Exception
             raise InputError(f"The tokenizer cannot encode this text: {error}.") from None
 

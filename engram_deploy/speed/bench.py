@@ -36,6 +36,7 @@ def bench(
     threads: int | None,
     source: "Source | None" = None,
     config: "ConfigLike" = None,
+    adapter: str | None = None,
     device: int = 0,
 ) -> BenchResult:
     if (length := workload.prompt_tokens + workload.new_tokens) > model.max_length:
@@ -52,7 +53,7 @@ def bench(
         from engram_deploy.speed.eager import EagerContender
         from engram_deploy.speed.torch_gpu import gpu_baselines
 
-        checkpoint = read_checkpoint(source, config)
+        checkpoint = read_checkpoint(source, config, adapter)
         if checkpoint.spec != model.spec:
             raise InputError("The source is not the model in this bundle: their configs differ.")
         if model.backend == "cpu":

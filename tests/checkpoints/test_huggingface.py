@@ -6,14 +6,20 @@ import transformers
 
 import engram_deploy as ed
 from engram_deploy.checkpoints import read_checkpoint
-from tests.huggingface_models import VOCABULARY, save_model
+from tests.huggingface_models import SMOL, VOCABULARY, save_model
 from tests.models import assert_close, random_ids
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VARIANTS = {
     "llama": {},
     "tied": {"tie_word_embeddings": True},
     "own_settings": {"head_dim": 20, "rms_norm_eps": 1e-2, "rope_theta": 321.0},
+    "llama3": {
+        "rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0}
+        | {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": None},
+    "qwen2": {"model_type": "qwen2", "sliding_window": 8},  # unused, as in released configs
+    "qwen3": {"model_type": "qwen3", "head_dim": 12, "rms_norm_eps": 1e-2},
 }
 
 
@@ -46,6 +52,10 @@ def test_a_live_model_brings_its_config(tmp_path):
     ("change", "message"),
     [
         ({"model_type": "gemma"}, "'gemma' is not supported"),
+        ({"model_type": "mistral", "max_position_embeddings": 5000}, "sliding_window"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),

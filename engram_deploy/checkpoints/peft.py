@@ -1,0 +1,113 @@
+"""Adding an engram-peft adapter to its base model."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+
+from engram_deploy.checkpoints.checkpoint import Checkpoint, match_tensors
+from engram_deploy.checkpoints.configs import read_json, refuse_unsupported, validate
+from engram_deploy.checkpoints.hub import locate
+from engram_deploy.checkpoints.peft_recipe import PeftConfig
+from engram_deploy.checkpoints.text import read_text_files
+from engram_deploy.checkpoints.weight_files import read_weights
+from engram_deploy.errors import CheckpointError, listing
+from engram_deploy.manifest import TOKENIZER_FILE
+from engram_deploy.spec import EngramSpec, ModelSpec
+
+_WEIGHT_FILES = ("engram_adapters.safetensors", "engram_weights.pt")
+_SUPPORTED = {
+    "engine": ("deepseek",),
+    "table_spec": ("ENG_DEEPSEEK_V1",),
+    "table_source": ("memory",),
+    "layer_container_path": ("model.layers", "layers"),
+}
+
+
+def with_adapter(base: Checkpoint, adapter: str | os.PathLike[str]) -> Checkpoint:
+    path = locate(adapter)
+    folder = path if path.is_dir() else path.parent
+    config = _read_config(folder, base.spec)
+    files = base.files | read_text_files(folder)
+    tokenizer = Tokenizer.from_buffer(files[TOKENIZER_FILE]) if TOKENIZER_FILE in files else None
+    engram = config.spec(tokenizer, base.spec.vocab_size)
+
+    candidates = [folder / name for name in _WEIGHT_FILES] if path.is_dir() else [path]
+    if not (found := [file for file in candidates if file.is_file()]):
+        raise CheckpointError(f"{folder} holds no {_WEIGHT_FILES[0]}.")
+    stored = read_weights(found[0])
+    parts = list(_parts(engram, base.spec.dim))
+    largest = match_tensors(
+        stored.tensors,
+        {label: shape for _, labels, shape in parts for label in labels},
+        {f"{i}.multi_head_embedding.offsets": c.offsets for i, c in engram.layers.items()},
+        "ngram_sizes, n_head_per_ngram, engram_vocab_size_per_ngram and target_layers",
+    )
+    tensors = {}
+    for name, labels, _ in parts:
+        pieces = [stored.tensors[label] for label in labels]
+        tensors[name] = torch.cat(pieces) if len(pieces) > 1 else pieces[0]  # tables stay mapped
+    return dataclasses.replace(
+        base,
+        spec=base.spec.model_copy(update={"engram": engram}),
+        tensors=base.tensors | tensors,
+        largest=base.largest | largest,
+        files=files,
+        module=None,  # a live base model alone is no longer the truth
+        mappings=(*base.mappings, *stored.mappings),
+    )
+
+
+def _read_config(folder: Path, base: ModelSpec) -> PeftConfig:
+    fields: Mapping[str, Any] = {}
+    lora = [path.name for path in sorted(folder.glob("adapter_*"))]
+    if not lora:
+        fields = read_json(folder / "config.json")
+    if lora or fields.get("wrap_peft"):
+        raise CheckpointError(
+            f"The adapter comes with LoRA weights ({listing(lora) or 'wrap_peft'}), which are not "
+            "supported. Merge them into the base model, then give a copy of the adapter without "
+            "their files and with wrap_peft false."
+        )
+    if "ngram_sizes" not in fields:
+        raise CheckpointError(f"{folder / 'config.json'} is not an engram-peft config.")
+    refuse_unsupported(fields, _SUPPORTED)
+    config = validate(PeftConfig, fields, "adapter config")
+    if base.engram:
+        raise CheckpointError("The base model has Engram layers of its own, and takes no adapter.")
+    if config.hidden_size not in (None, base.dim) or max(config.target_layers) >= base.n_layers:
+        raise CheckpointError(
+            f"The adapter is for another base model: it has hidden_size {config.hidden_size} and "
+            f"target_layers {list(config.target_layers)}, and the base has {base.n_layers} blocks "
+            f"of width {base.dim}."
+        )
+    if config.train_mode not in (None, "engram_only"):
+        warnings.warn(
+            f"The adapter's train_mode is {config.train_mode}, and it holds no base weights. The "
+            "base must be the one that was trained with it.",
+            stacklevel=2,
+        )
+    return config
+
+
+def _parts(spec: EngramSpec, dim: int) -> Iterator[tuple[str, list[str], tuple[int, ...]]]:
+    """Each of our tensors, the library's tensors that it stacks, and the shape of each of those."""
+    memory = spec.heads * spec.d_mem
+    for layer, constants in spec.layers.items():
+        for ours, theirs, shape in [
+            ("embedding.emb", "multi_head_embedding.embedding", (constants.rows, spec.d_mem)),
+            ("value_proj", "gating.w_v", (dim, memory)),
+            ("key_proj", "gating.w_k.{}", (dim, memory)),
+            ("norm_q", "gating.norm_h.{}", (dim,)),
+            ("norm_k", "gating.norm_k.{}", (dim,)),
+            ("norm_conv", "short_conv.norms.{}", (dim,)),
+            ("conv", "short_conv.conv", (spec.branches * dim, 1, spec.kernel_size)),
+        ]:
+            branches = range(spec.branches if "{}" in theirs else 1)
+            labels = [f"{layer}.{theirs.format(branch)}.weight" for branch in branches]
+            yield f"engrams.{layer}.{ours}.weight", labels, shape
