@@ -85,3 +85,14 @@ def _move_in(folder: Path, destination: Path) -> None:
         if earlier.exists() and not destination.exists():
             earlier.rename(destination)
         shutil.rmtree(earlier, ignore_errors=True)
+
+
+@contextmanager
+def staged_file(destination: Path) -> Iterator[Path]:
+    """Yields a path whose file becomes `destination` if the block ends without an error."""
+    unfinished = destination.with_name(f".{destination.name}.{os.getpid()}")
+    try:
+        yield unfinished
+        unfinished.replace(destination)
+    finally:
+        unfinished.unlink(missing_ok=True)

@@ -13,6 +13,7 @@ from engram_deploy.cli.doctor import doctor
 from engram_deploy.cli.export import export
 from engram_deploy.cli.generate import generate
 from engram_deploy.cli.inspect import inspect
+from engram_deploy.cli.score import score
 from engram_deploy.cli.verify import verify
 from engram_deploy.errors import EngramDeployError, ParityError
 from engram_deploy.terminal import inert, note, showing_progress
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in demo, export, build, verify, generate, bench, inspect, doctor:
+for command in demo, export, build, verify, generate, score, bench, inspect, doctor:
     app.command()(command)
 
 

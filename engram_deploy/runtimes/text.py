@@ -1,6 +1,8 @@
 """Text to ids and back, by the bundle's alphabet or tokenizer. Ids are never guessed."""
 
+import json
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from tokenizers import Encoding, Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -38,6 +40,25 @@ class Subwords:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self.tokenizer = tokenizer
+
+    @cached_property
+    def letters(self) -> set[str]:
+        """The ASCII characters, in either case, that occur in the ordinary tokens."""
+        special = self.tokenizer.get_added_tokens_decoder()
+        vocabulary = self.tokenizer.get_vocab().items()
+        ordinary = (
+            t
+            for t, i in vocabulary
+            if i != self.unknown_id and not (i in special and special[i].special)
+        )
+        found = "".join(filter(str.isascii, set("".join(ordinary))))
+        return set(found + found.swapcase())
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        model = json.loads(self.tokenizer.to_str())["model"]
+        token = model.get("unk_token")
+        return model.get("unk_id") if token is None else self.tokenizer.token_to_id(token)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenize(text).ids
