@@ -17,8 +17,9 @@ from engram_deploy.errors import (
 if TYPE_CHECKING:
     from engram_deploy.building import build_engine
     from engram_deploy.parity import Report, verify
-    from engram_deploy.pipeline import export
+    from engram_deploy.pipeline import export, export_module
     from engram_deploy.runtimes import Batch, Model, load
+    from engram_deploy.scoring import score
 
 # ONNX Runtime uploads usage events unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -30,7 +31,9 @@ _LAZY = {
     "Report": "parity",
     "build_engine": "building",
     "export": "pipeline",
+    "export_module": "pipeline",
     "load": "runtimes",
+    "score": "scoring",
     "verify": "parity",
 }
 
@@ -47,7 +50,9 @@ __all__ = [
     "Report",
     "build_engine",
     "export",
+    "export_module",
     "load",
+    "score",
     "verify",
 ]
 

@@ -1,6 +1,5 @@
 """A build from end to end: check the bundle, compile an engine, and record it."""
 
-import os
 import time
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -18,10 +17,12 @@ from engram_deploy.plugins.kernel import compile_ptx
 from engram_deploy.runtimes.inputs import whole_number
 from engram_deploy.spec import Frozen
 from engram_deploy.speed.timing import peak_memory
+from engram_deploy.staging import staged_file
 from engram_deploy.terminal import progress
 
 MAX_BATCH = 4096
 _DEFAULT_CHUNK = 256
+_DEFAULT_UNCUT = 2048  # attention's scratch memory grows with the square of it
 
 
 class BuiltEngine(Frozen):
@@ -107,7 +108,7 @@ def _chunk(manifest: Manifest, asked: int | None) -> int:
     context = manifest.options.max_length
     if asked is not None:
         return min(whole_number(asked, "max_chunk", 1), context)
-    return min(_DEFAULT_CHUNK, context) if manifest.decodes else context
+    return min(_DEFAULT_CHUNK if manifest.decodes else _DEFAULT_UNCUT, context)
 
 
 def _library(manifest: Manifest, asked: Library | None) -> Library:
@@ -157,9 +158,5 @@ def _profiles(manifest: Manifest, max_batch: int, max_chunk: int) -> list[Profil
 
 
 def _replace(path: Path, content: Any) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with staged_file(path) as unfinished:
+        unfinished.write_bytes(content)

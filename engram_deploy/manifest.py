@@ -2,7 +2,7 @@
 
 from typing import Annotated, Final, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
 from engram_deploy.options import HashKind, Precision, Target
 from engram_deploy.spec import Frozen, ModelSpec, TextSpec
@@ -27,6 +27,7 @@ LOGIT_POSITIONS = "logit_positions"
 LOGITS = "logits"
 HASH_ROWS = "hash_rows"
 
+ElementType = Literal["bool", "uint8", "int32", "int64", "float32"]
 # No separators, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
@@ -72,6 +73,35 @@ class Decoder(Frozen):
     capacity: PositiveInt | None  # set where the graph fixes the state's length
 
 
+class TracedOutput(Frozen):
+    name: str
+    dtype: ElementType
+    shape: tuple[NonNegativeInt | str, ...]  # a string is arithmetic on `batch` and `length`
+
+
+class TracedInput(TracedOutput):
+    limit: PositiveInt | None = None  # rows of the embedding that it indexes
+    default: int | None = None  # the constant that the module assumes when it is left out
+    example_range: tuple[float, float]  # verification draws from it where there is no limit
+    used: bool = True  # false if the module ignores it, and the graph has no such input
+
+
+class Traced(Frozen):
+    """A module's whole forward pass. It keeps no state. Its first input is the token ids."""
+
+    kind: Literal["traced"] = "traced"
+    module: str  # the class's name
+    engram_layers: tuple[str, ...]
+    inputs: tuple[TracedInput, ...] = Field(min_length=1)
+    arguments: dict[str, JsonValue]  # the example's other keywords, fixed in the graph
+    positional: NonNegativeInt  # how many of the module's arguments the example gave by position
+    outputs: tuple[TracedOutput, ...] = Field(min_length=1)
+
+    @property
+    def states(self) -> tuple[StateSpec, ...]:
+        return ()
+
+
 class Verification(Frozen):
     status: Literal["passed", "unverified"]
     detail: str
@@ -88,8 +118,8 @@ class Manifest(Frozen):
     verification: Verification
     files: dict[FileName, FileRecord]
     text: TextSpec
-    model: Decoder
+    model: Decoder | Traced = Field(discriminator="kind")
 
     @property
     def decodes(self) -> bool:
-        return self.model.spec.causal
+        return isinstance(self.model, Decoder) and self.model.spec.causal

@@ -6,15 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+from torch import nn
 
 from engram_deploy.bundle import Bundle, PathLike
 from engram_deploy.checkpoints import ConfigLike, Source, read_checkpoint
+from engram_deploy.checkpoints.live_calls import unwrapped
 from engram_deploy.errors import ExportError, ParityError, field_problems
+from engram_deploy.exporters.example import Example
+from engram_deploy.exporters.traced import write_traced
 from engram_deploy.exporters.writer import write_bundle
 from engram_deploy.gpu import gpu_problem
 from engram_deploy.manifest import MAX_LENGTH, ExportOptions, Verification
 from engram_deploy.options import HashKind, Precision, Target
 from engram_deploy.parity import check_bundle
+from engram_deploy.parity.traced import ModuleTruth
 from engram_deploy.parity.truth import SourceTruth, Truth
 from engram_deploy.staging import staged
 
@@ -60,6 +65,31 @@ def export(
         written = write_bundle(checkpoint, options, folder)
         if verify:
             written = _verified(written, lambda: SourceTruth(checkpoint))
+    return dataclasses.replace(written, path=destination)
+
+
+def export_module(
+    module: nn.Module,
+    example_inputs: Any,
+    bundle: PathLike,
+    *,
+    target: Target = "onnxruntime",
+    max_length: int | None = None,
+    verify: bool = True,
+) -> Bundle:
+    """Traces a module that holds Engram layers into the folder `bundle`, and leaves it unchanged.
+
+    `example_inputs` is a dict of keywords, a tuple of arguments or the ids alone, of any size.
+    """
+    options = _options(target=target, max_length=1 if max_length is None else max_length)
+    if max_length is None:
+        options = options.model_copy(update={"max_length": _DEFAULT_CONTEXT[target]})
+    example = Example(unwrapped(module), example_inputs)
+    destination = Path(bundle).expanduser().resolve()
+    with staged(destination) as folder:
+        written = write_traced(example, options, max_length is not None, folder)
+        if verify:
+            written = _verified(written, lambda: ModuleTruth(written.manifest, example.module))
     return dataclasses.replace(written, path=destination)
 
 

@@ -20,7 +20,7 @@ def build(
         int | None,
         typer.Option(
             help="The most tokens of a row in one step. Longer prompts are fed in pieces.",
-            show_default="256, or the context for a model that cannot decode",
+            show_default="256; 2048 for a model that cannot decode",
         ),
     ] = None,
     library: Annotated[

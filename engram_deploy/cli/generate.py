@@ -56,6 +56,7 @@ def generate(
     from engram_deploy.runtimes import load
 
     with load(bundle, backend, threads, device) as model:
+        model.check_causal()
         if chat:
             turns = ("system", system), ("user", prompt)
             start = model.encode_chat(

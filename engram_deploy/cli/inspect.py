@@ -6,7 +6,8 @@ from engram_deploy.errors import BundleError
 
 if TYPE_CHECKING:
     from engram_deploy.bundle import Bundle
-    from engram_deploy.spec import EngramSpec
+    from engram_deploy.manifest import Traced
+    from engram_deploy.spec import EngramSpec, ModelSpec
 
 
 def inspect(bundle: BundleArgument, as_json: JsonOption = False) -> None:
@@ -25,15 +26,11 @@ def _facts(bundle: "Bundle") -> Iterator[tuple[str, str]]:
     from engram_deploy.manifest import TOKENIZER_FILE
 
     manifest = bundle.manifest
-    spec, options = manifest.model.spec, manifest.options
+    options = manifest.options
     yield "Bundle", f"{bundle.path}, format {manifest.format_version}, by {manifest.producer}"
     yield "Options", ", ".join(f"{name} {value}" for name, value in options if value is not None)
-    yield (
-        "Model",
-        f"{spec.n_layers} blocks of width {spec.dim}, {spec.n_heads} heads ({spec.n_kv_heads} for "
-        f"keys), vocabulary {spec.vocab_size:,}" + ("" if spec.causal else "; cannot decode"),
-    )
-    yield "Engram", _engram(spec.engram) if spec.engram else "none"
+    model = manifest.model
+    yield from _decoder(model.spec) if model.kind == "decoder" else _traced(model)
     if manifest.text.alphabet:
         yield "Text", f"alphabet {''.join(manifest.text.alphabet)!r}"
     else:
@@ -47,6 +44,23 @@ def _facts(bundle: "Bundle") -> Iterator[tuple[str, str]]:
             yield "Engine", str(engines.read_record(bundle, library))
         except BundleError as error:
             yield "Engine", str(error)
+
+
+def _decoder(spec: "ModelSpec") -> Iterator[tuple[str, str]]:
+    yield (
+        "Model",
+        f"{spec.n_layers} blocks of width {spec.dim}, {spec.n_heads} heads ({spec.n_kv_heads} for "
+        f"keys), vocabulary {spec.vocab_size:,}" + ("" if spec.causal else "; cannot decode"),
+    )
+    yield "Engram", _engram(spec.engram) if spec.engram else "none"
+
+
+def _traced(traced: "Traced") -> Iterator[tuple[str, str]]:
+    yield "Model", f"traced from {traced.module}; cannot decode"
+    yield "Engram", ", ".join(traced.engram_layers)
+    for title, tensors in ("Input", traced.inputs), ("Output", traced.outputs):
+        for tensor in tensors:
+            yield title, f"{tensor.name}, {tensor.dtype} [{', '.join(map(str, tensor.shape))}]"
 
 
 def _engram(spec: "EngramSpec") -> str:

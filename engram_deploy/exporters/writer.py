@@ -19,6 +19,7 @@ from engram_deploy.manifest import (
     ExportOptions,
     FileRecord,
     Manifest,
+    Traced,
     Verification,
 )
 from engram_deploy.spec import TextSpec
@@ -59,7 +60,7 @@ def check_fp16_range(largest: Mapping[str, float]) -> None:
 def seal(
     folder: Path,
     options: ExportOptions,
-    model: Decoder,
+    model: Decoder | Traced,
     text: TextSpec,
     digested: Mapping[str, FileRecord],
 ) -> Bundle:

@@ -24,9 +24,13 @@ class Case:
     rows: list[np.ndarray]
     feeds: list[list[int]]  # for each call, how many ids each row takes
     rewinds: bool = False  # each feed follows wrong ids that were then rewound
+    inputs: dict[str, np.ndarray] | None = None  # for a traced bundle, in place of feeds
+    kept: np.ndarray | None = None  # [B, T]: false where those inputs are padding
 
-    def locate(self) -> tuple[np.ndarray, np.ndarray]:
+    def locate(self) -> tuple[np.ndarray, ...]:
         """The row and position of each entry of an output, in which rows lie end to end."""
+        if self.kept is not None:
+            return np.nonzero(self.kept)
         lengths = [len(ids) for ids in self.rows]
         rows = np.repeat(np.arange(len(lengths)), lengths)
         return rows, np.concatenate([np.arange(length) for length in lengths])

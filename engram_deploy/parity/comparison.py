@@ -16,20 +16,25 @@ def judge(
     case: Case, expected: Outputs, actual: Outputs, tolerance: Tolerance, failure: str | None
 ) -> CaseResult:
     """`failure` is the error, if any, that kept the bundle from giving outputs."""
-    positions = sum(map(len, case.rows))
+    positions = len(case.locate()[0])
     for name, values in expected.items():  # Polygraphy passes a missing output
         if name not in actual or actual[name].shape != values.shape:
             detail = failure or "the bundle does not give this output in the source's shape"
             divergence = Divergence(case=case.name, output=name, detail=detail.rstrip("."))
             return CaseResult(name=case.name, positions=positions, divergence=divergence)
     found = [_diverges(case, name, expected[name], actual[name], tolerance) for name in expected]
-    truth, logits = expected[LOGITS], actual[LOGITS]
+    errors = (_errors(v, actual[name]).max() for name, v in expected.items() if v.dtype.kind == "f")
+    kl = agreement = None
+    if LOGITS in expected:
+        truth, logits = expected[LOGITS], actual[LOGITS]
+        kl = sum(_kl(*pair) for pair in _blocks(truth, logits)) / len(truth)
+        agreement = float(np.mean(truth.argmax(-1) == logits.argmax(-1)))
     return CaseResult(
         name=case.name,
         positions=positions,
-        max_error=float(_errors(truth, logits).max()),
-        kl=sum(_kl(*pair) for pair in _blocks(truth, logits)) / positions,
-        top1_agreement=float(np.mean(truth.argmax(-1) == logits.argmax(-1))),
+        max_error=max(errors, default=0.0),
+        kl=kl,
+        top1_agreement=agreement,
         # At one position, a wrong hash row is the cause of wrong logits.
         divergence=min(
             filter(None, found), key=lambda d: (d.position, d.output == LOGITS), default=None
@@ -50,6 +55,8 @@ def _diverges(
             return None
         outside = errors >= min(errors.max(), np.nextafter(np.float32(worst), np.inf))
     rows, positions = case.locate()
+    if len(rows) != len(errors):  # an output with no entry for each token, such as a pooled one
+        rows, positions = np.arange(len(errors)), np.zeros(len(errors), np.int64)
     first = np.flatnonzero(outside)[positions[outside].argmin()]
     if exact:
         column = np.flatnonzero(expected[first] != actual[first])[0]

@@ -1,14 +1,14 @@
 """Running the PyTorch side of a comparison."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from engram_deploy.checkpoints.preservation import borrowed
 from engram_deploy.errors import CheckpointError
 from engram_deploy.manifest import HASH_ROWS, LOGITS
 from engram_deploy.reference import Engram, Past, Transformer
@@ -37,17 +37,6 @@ def source_outputs(
     return outputs
 
 
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    modes = {child: child.training for child in module.modules()}
-    module.eval()
-    try:
-        yield
-    finally:
-        for child, mode in modes.items():
-            child.training = mode
-
-
 def _is_exact(module: nn.Module) -> bool:
     """In fp16, or with a GPU's TF32, the module's own rounding would swamp the tolerance."""
     return all(p.dtype == torch.float32 and p.is_cpu for p in module.parameters())
@@ -61,8 +50,7 @@ def _live_hashers(module: nn.Module | None) -> dict[int, Any]:
 
 def _own_logits(module: nn.Module, ids: Tensor) -> Tensor:
     try:
-        # Compiling for each of the many lengths would take minutes.
-        with evaluating(module), torch.compiler.set_stance("force_eager"):
+        with borrowed(module):
             output = module(ids)
         if isinstance(output, Mapping):
             output = output[LOGITS]

@@ -67,10 +67,10 @@ class Report(Frozen):
         parts = [f"Parity {'passed' if self.passed else 'FAILED'} on {self.backend}."]
         if self.max_error is not None:
             positions = sum(case.positions for case in self.cases)
-            parts.append(
-                f"Max error {self.max_error:.1e}, KL {self.kl:.1e}, top-1 agreement "
-                f"{self.top1_agreement:.2%} over {positions:,} positions."
-            )
+            figures = f"Max error {self.max_error:.1e}"
+            if self.kl is not None:
+                figures += f", KL {self.kl:.1e}, top-1 agreement {self.top1_agreement:.2%}"
+            parts.append(f"{figures} over {positions:,} positions.")
         if self.first_divergence:
             parts.append(f"First divergence: {self.first_divergence}.")
         return " ".join(parts + self.problems)

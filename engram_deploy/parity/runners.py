@@ -9,9 +9,10 @@ from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 
 from engram_deploy.errors import BackendError
-from engram_deploy.manifest import HASH_ROWS, LOGITS
+from engram_deploy.manifest import HASH_ROWS, LOGITS, Traced
 from engram_deploy.parity.cases import Case
-from engram_deploy.parity.truth import Outputs, Truth
+from engram_deploy.parity.traced import flattened
+from engram_deploy.parity.truth import Outputs, Truth, joined
 from engram_deploy.runtimes import Batch, Model
 
 CASE = "case"
@@ -31,15 +32,14 @@ class CaseRunner(BaseRunner):
     def infer_impl(self, feed_dict: Mapping[str, Any]) -> Outputs:
         case, start = self._cases[int(feed_dict[CASE][0])], time.perf_counter()
         try:
-            rows = self._run(case)
-            outputs = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+            outputs = self._run(case)
         except BackendError as error:
             self.failures[case.name], outputs = str(error), {}
         self.inference_time = time.perf_counter() - start
         self._advance(1)
         return outputs
 
-    def _run(self, case: Case) -> list[Outputs]:
+    def _run(self, case: Case) -> Outputs:
         raise NotImplementedError
 
 
@@ -53,8 +53,8 @@ class TruthRunner(CaseRunner):
     def deactivate_impl(self) -> None:
         self._truth.release()
 
-    def _run(self, case: Case) -> list[Outputs]:
-        return [self._truth.outputs(ids) for ids in case.rows]
+    def _run(self, case: Case) -> Outputs:
+        return self._truth.outputs(case)
 
 
 class BundleRunner(CaseRunner):
@@ -66,14 +66,16 @@ class BundleRunner(CaseRunner):
         super().__init__("bundle", cases, advance)
         self._model = model
 
-    def _run(self, case: Case) -> list[Outputs]:
+    def _run(self, case: Case) -> Outputs:
+        if isinstance(graph := self._model.bundle.manifest.model, Traced):
+            return flattened(graph, case, self._model.outputs(**(case.inputs or {})))
         size, results = self._model.rows_at_once, []
         for start in range(0, len(case.rows), size):
             rows = case.rows[start : start + size]
             feeds = [counts[start : start + size] for counts in case.feeds]
             with self._model.open_batch(len(rows), max(map(len, rows))) as batch:
                 results += self._run_rows(batch, rows, feeds, case.rewinds)
-        return results
+        return joined(results)
 
     def _run_rows(
         self, batch: Batch, rows: list[np.ndarray], feeds: list[list[int]], rewinds: bool

@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import cycle
 from pathlib import Path
@@ -25,11 +26,16 @@ Outputs = dict[str, np.ndarray]
 class Truth(Protocol):
     def cases(self, max_length: int) -> list[Case]: ...
 
-    def outputs(self, ids: np.ndarray) -> Outputs:
-        """For one row of `T` ids: `[T, ...]` by output name."""
+    def outputs(self, case: Case) -> Outputs:
+        """`[entries, values]` by output name, with the rows end to end."""
 
     def release(self) -> None:
         """Called once all outputs are taken."""
+
+
+def joined(rows: Iterable[Outputs]) -> Outputs:
+    parts = list(rows)
+    return {name: np.concatenate([row[name] for row in parts]) for name in parts[0]}
 
 
 class SourceTruth:
@@ -43,10 +49,11 @@ class SourceTruth:
         spec, rng = self._checkpoint.spec, np.random.default_rng(0)
         return decoder_cases(spec, max_length, lambda n: rng.integers(spec.vocab_size, size=n))
 
-    def outputs(self, ids: np.ndarray) -> Outputs:
+    def outputs(self, case: Case) -> Outputs:
         from engram_deploy.parity.pytorch import source_outputs
 
-        return source_outputs(self._model, self._checkpoint.module, ids)
+        module = self._checkpoint.module
+        return joined(source_outputs(self._model, module, ids) for ids in case.rows)
 
     def release(self) -> None:
         self._checkpoint.release_pages()
@@ -61,6 +68,12 @@ class RecordedTruth:
     _origins: dict[bytes, int] = field(default_factory=dict)  # the recorded row of each drawn one
 
     def __post_init__(self) -> None:
+        if missing := [name for name in (INPUT_IDS, LOGITS) if name not in self.arrays]:
+            raise InputError(
+                f"The expected file has no {' or '.join(missing)}; it holds "
+                f"{listing(self.arrays) or 'nothing'}. Write it with "
+                "np.savez(path, input_ids=..., logits=...)."
+            )
         ids, logits = self.arrays[INPUT_IDS], self.arrays[LOGITS]
         if ids.ndim != 2 or ids.dtype.kind not in "iu" or ids.size == 0:
             raise InputError(
@@ -100,7 +113,10 @@ class RecordedTruth:
         others = decoder_cases(self.spec, ids.shape[1], draw)
         return [whole, *(case for case in others if case.name != "long")]
 
-    def outputs(self, ids: np.ndarray) -> Outputs:
+    def outputs(self, case: Case) -> Outputs:
+        return joined(map(self._row, case.rows))
+
+    def _row(self, ids: np.ndarray) -> Outputs:
         where = self._origins[ids.tobytes()], slice(len(ids))
         outputs = {LOGITS: self.arrays[LOGITS][where].astype(np.float32)}
         if engram := self.spec.engram:
@@ -129,9 +145,4 @@ def read_recording(path: Path) -> Outputs:
             arrays = {name: np.asarray(file[name]) for name in file.files}
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read {path} as an .npz file of arrays: {error}.") from None
-    if missing := [name for name in (INPUT_IDS, LOGITS) if name not in arrays]:
-        raise InputError(
-            f"{path} has no {' or '.join(missing)}; it holds {listing(arrays) or 'nothing'}. "
-            "Write it with np.savez(path, input_ids=..., logits=...)."
-        )
     return arrays

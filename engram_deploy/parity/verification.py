@@ -9,12 +9,14 @@ from polygraphy.logger import G_LOGGER
 
 from engram_deploy.bundle import Bundle, PathLike
 from engram_deploy.errors import InputError, listing
+from engram_deploy.manifest import Traced
 from engram_deploy.options import BackendName
 from engram_deploy.parity.comparison import judge
-from engram_deploy.parity.replay import graph_inputs, save_replay
+from engram_deploy.parity.replay import save_replay
 from engram_deploy.parity.report import Report
 from engram_deploy.parity.runners import CASE, BundleRunner, TruthRunner
 from engram_deploy.parity.tolerances import tolerance_for
+from engram_deploy.parity.traced import ModuleTruth, RecordedCall
 from engram_deploy.parity.truth import RecordedTruth, SourceTruth, Truth, read_recording
 from engram_deploy.runtimes import load
 from engram_deploy.spec import ModelSpec
@@ -43,16 +45,26 @@ def verify(
     if (source is None) == (expected is None):
         raise InputError("Give exactly one thing to compare with: --source or --expected.")
     opened = Bundle.open(bundle)
-    spec = opened.manifest.model.spec
+    graph = opened.manifest.model
     with progress("Checking digests"):
         problems = [f"{name} does not match its digest." for name in opened.changed_files()]
     truth: Truth
     if expected is not None:
-        truth = RecordedTruth(spec, read_recording(Path(expected).expanduser()))
+        arrays = read_recording(Path(expected).expanduser())
+        truth = (
+            RecordedCall(graph, arrays)
+            if isinstance(graph, Traced)
+            else RecordedTruth(graph.spec, arrays)
+        )
+    elif isinstance(graph, Traced):
+        from engram_deploy.checkpoints.live_calls import unwrapped
+
+        truth = ModuleTruth(opened.manifest, unwrapped(source))
     else:
         from engram_deploy.checkpoints import read_checkpoint
 
         assert source is not None
+        spec = graph.spec
         checkpoint = read_checkpoint(source, config, adapter)
         if checkpoint.spec.vocab_size != spec.vocab_size:
             raise InputError(
@@ -92,9 +104,7 @@ def check_bundle(
             advance(1)
         if save is not None:
             failed = [case for case, r in zip(cases, results, strict=True) if r.divergence]
-            ids = max((failed or cases)[0].rows, key=len)
-            inputs = graph_inputs(bundle.manifest.model, ids)
-            save_replay(Path(save).expanduser(), inputs, truth.outputs(ids))
+            save_replay(Path(save).expanduser(), bundle.manifest.model, (failed or cases)[0], truth)
     return Report(backend=model.backend, tolerance=tolerance, problems=[], cases=results)
 
 

@@ -69,6 +69,12 @@ def checked_prompts(rows: Rows, vocab_size: int, max_length: int) -> list[list[i
     return checked_rows(rows, vocab_size)
 
 
+def checked_rectangle(rows: Rows, vocab_size: int, max_length: int) -> list[list[int]]:
+    if len(set(row_lengths(rows))) > 1:
+        raise InputError("This call needs rows of one length. Give ragged rows one at a time.")
+    return checked_prompts(rows, vocab_size, max_length)
+
+
 def _is_sequence(value: Any) -> bool:
     if isinstance(value, list) or getattr(value, "ndim", 0) > 0:
         return True

@@ -7,16 +7,25 @@ from typing import Any, Self
 import numpy as np
 
 from engram_deploy.bundle import Bundle, PathLike
-from engram_deploy.errors import InputError
+from engram_deploy.errors import InputError, listing
+from engram_deploy.manifest import LOGITS, Decoder, Traced
 from engram_deploy.options import BackendName
 from engram_deploy.runtimes.backend import Backend
 from engram_deploy.runtimes.batch import Batch
 from engram_deploy.runtimes.chat import Messages, render_chat
 from engram_deploy.runtimes.generation import generate_tokens
-from engram_deploy.runtimes.inputs import Rows, checked_ids, checked_prompts, whole_number
+from engram_deploy.runtimes.inputs import (
+    Rows,
+    checked_ids,
+    checked_prompts,
+    checked_rectangle,
+    whole_number,
+)
 from engram_deploy.runtimes.sampling import Sampling
 from engram_deploy.runtimes.selection import open_backend
 from engram_deploy.runtimes.text import Codec, Subwords, open_codec
+from engram_deploy.runtimes.traced import run_traced
+from engram_deploy.spec import ModelSpec
 from engram_deploy.terminal import progress
 
 MAX_ROWS = 1 << 16
@@ -44,8 +53,10 @@ class Model:
     def __init__(self, bundle: Bundle, backend: Backend) -> None:
         self.bundle = bundle
         self.backend = backend.name
-        self.spec = bundle.manifest.model.spec
-        self.vocab_size = self.spec.vocab_size
+        self._graph = graph = bundle.manifest.model
+        self.vocab_size = (
+            graph.inputs[0].limit or 1 if isinstance(graph, Traced) else graph.spec.vocab_size
+        )
         self.max_length = bundle.manifest.options.max_length
         self.stop_ids = bundle.manifest.text.stop_ids
         self.rows_at_once = min(_ROWS_AT_ONCE, backend.limits.max_rows or _ROWS_AT_ONCE)
@@ -53,11 +64,40 @@ class Model:
         self._backend: Backend | None = backend
         self._batches: weakref.WeakSet[Batch] = weakref.WeakSet()
 
-    def logits(self, input_ids: Rows) -> np.ndarray:
-        """`[B, T]` ids to `[B, T, vocab]` logits. Keeps no state."""
-        rows = checked_prompts(input_ids, self.vocab_size, self.max_length)
-        if len(set(map(len, rows))) > 1:
-            raise InputError("logits needs rows of one length. For ragged rows, use a batch.")
+    @property
+    def spec(self) -> ModelSpec:
+        return self._decoder().spec
+
+    def logits(self, input_ids: Rows = None, **inputs: Any) -> np.ndarray:
+        """`[B, T]` ids to `[B, T, vocab]` logits. Keeps no state.
+
+        A traced bundle takes its module's other inputs by name.
+        """
+        return self.outputs(input_ids, names=[LOGITS], **inputs)[LOGITS]
+
+    def outputs(
+        self, input_ids: Rows = None, *, names: Iterable[str] | None = None, **inputs: Any
+    ) -> dict[str, np.ndarray]:
+        """Like `logits`, but returns every output of a traced module, or those in `names`."""
+        graph = self._graph
+        known = [output.name for output in graph.outputs] if isinstance(graph, Traced) else [LOGITS]
+        wanted = known if names is None else [names] if isinstance(names, str) else list(names)
+        if unknown := [name for name in wanted if name not in known]:
+            raise InputError(
+                f"This bundle has no output {listing(unknown)}. `outputs` gives {listing(known)}."
+            )
+        if isinstance(graph, Traced):
+            ids = {} if input_ids is None else {graph.inputs[0].name: input_ids}
+            return run_traced(self._open(), graph, self.max_length, inputs | ids, wanted)
+        if inputs:
+            raise InputError(
+                f"This bundle takes ids alone, and not {listing(inputs)}. Instead of padding and "
+                "masking rows, feed them to a batch at their own lengths."
+            )
+        return {LOGITS: self._decoder_logits(input_ids)}
+
+    def _decoder_logits(self, input_ids: Rows) -> np.ndarray:
+        rows = checked_rectangle(input_ids, self.vocab_size, self.max_length)
         logits = np.empty((len(rows), len(rows[0]), self.vocab_size), np.float32)
         for start in range(0, len(rows), self.rows_at_once):
             group = rows[start : start + self.rows_at_once]
@@ -68,7 +108,7 @@ class Model:
 
     def batch(self, rows: int = 1, max_length: int | None = None) -> Batch:
         """Empty rows of cached decoding, each with room for `max_length` tokens."""
-        self._check_causal()
+        self.check_causal()
         length = self.max_length if max_length is None else max_length
         return self.open_batch(
             whole_number(rows, "The number of rows", 1, MAX_ROWS),
@@ -102,7 +142,7 @@ class Model:
         Greedy unless `temperature`, `top_k`, `top_p` or `seed` is set. `stop_ids` replace the
         model's end-of-text ids. `max_new_tokens` defaults to 128, or to what the context leaves.
         """
-        self._check_causal()
+        self.check_causal()
         sampling = Sampling(temperature, top_k, top_p, repetition_penalty, seed)
         rows = checked_prompts(prompts, self.vocab_size, self.max_length)
         stops = self.stop_ids if stop_ids is None else stop_ids
@@ -159,13 +199,24 @@ class Model:
 
     def open_batch(self, rows: int, max_length: int) -> Batch:
         """For this package's use: `batch` without its checks, for one pass over any model."""
-        if self._backend is None:
-            raise InputError("This model is closed.")
-        batch = Batch(self._backend, self.bundle.manifest.model, rows, max_length)
+        batch = Batch(self._open(), self._decoder(), rows, max_length)
         self._batches.add(batch)
         return batch
 
-    def _check_causal(self) -> None:
+    def _open(self) -> Backend:
+        if self._backend is None:
+            raise InputError("This model is closed.")
+        return self._backend
+
+    def _decoder(self) -> Decoder:
+        if isinstance(self._graph, Traced):
+            raise InputError(
+                "This bundle was traced from a module, so it keeps no state and cannot decode. "
+                "Use `logits` or `outputs`."
+            )
+        return self._graph
+
+    def check_causal(self) -> None:
         if not self.spec.causal:
             raise InputError(
                 "This model cannot decode: its Engram conv is non-causal (conv_causal is false), "
@@ -175,7 +226,7 @@ class Model:
     def text_codec(self) -> Codec:
         if self.codec is None:
             raise InputError(
-                "This bundle has no tokenizer or alphabet, so it takes ids, not text (--ids). "
+                "This bundle has no tokenizer or alphabet, so it takes ids, not text. "
                 'To use text, export with an "alphabet" in the config or a tokenizer.json beside '
                 "the weights."
             )

@@ -39,6 +39,7 @@ def bench(
     adapter: str | None = None,
     device: int = 0,
 ) -> BenchResult:
+    model.check_causal()
     if (length := workload.prompt_tokens + workload.new_tokens) > model.max_length:
         raise InputError(
             f"The benchmark needs {length:,} tokens, but the context holds {model.max_length:,}. "

@@ -1,0 +1,86 @@
+"""Calling a live module with inputs by name, and naming what it returns."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engram_deploy.errors import CheckpointError
+from engram_deploy.manifest import INPUT_IDS, LOGITS
+
+
+def unwrapped(module: object) -> nn.Module:
+    """The module inside `torch.compile` or DataParallel. It must be fp32 and on the CPU."""
+    if not isinstance(module, nn.Module):
+        raise CheckpointError(
+            f"A traced bundle needs the live nn.Module, not {module!r:.60}. Without it, verify "
+            "against a recording (--expected)."
+        )
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    if hasattr(module, "_orig_mod"):
+        return unwrapped(module._orig_mod)
+    for name, weight in module.named_parameters():
+        if not weight.is_cpu or (weight.is_floating_point() and weight.dtype != torch.float32):
+            raise CheckpointError(
+                f"{name} is {weight.dtype} on {weight.device}. Tracing and verification need fp32 "
+                "on the CPU: pass `module.float().cpu()`."
+            )
+    return module
+
+
+def named_example(module: nn.Module, example: Any) -> dict[str, Any]:
+    """A mapping, a tuple of arguments or one tensor, as keywords with the token ids first."""
+    if not isinstance(example, Mapping):
+        values = example if isinstance(example, tuple) else (example,)
+        names = _positional_names(module)
+        if len(values) > len(names):
+            raise CheckpointError("The module's forward does not name these inputs: give a dict.")
+        example = dict(zip(names, values, strict=False))
+    named = {n: torch.as_tensor(v) if hasattr(v, "__array__") else v for n, v in example.items()}
+    for name in sorted(named, key=lambda name: name != INPUT_IDS):
+        ids = named[name]
+        is_ids = isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32)
+        if is_ids and ids.dim() == 2 and ids.numel() and "mask" not in name:
+            return {name: ids} | named
+    raise CheckpointError("The example needs token ids: an integer tensor of shape [B, T].")
+
+
+def call(module: nn.Module, inputs: Mapping[str, Any], positional: int) -> dict[str, Tensor]:
+    """Every tensor that the module returns, by name.
+
+    The first `positional` arguments go by position, as in the example: hooks can tell.
+    """
+    keywords = dict(inputs)
+    leading = takewhile(keywords.__contains__, _positional_names(module)[:positional])
+    arguments = [keywords.pop(name) for name in leading]
+    result = module(*arguments, **keywords)
+    if isinstance(result, Tensor):
+        return {LOGITS: result}
+    if isinstance(result, tuple | list) and not hasattr(result, "_fields"):
+        result = {f"output.{i}" if i else LOGITS: part for i, part in enumerate(result)}
+    return dict(_leaves("", result))
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+        return
+    parts: Mapping[Any, Any] = {}  # of None, a number or a cache object
+    if isinstance(value, Mapping):
+        parts = value
+    elif dataclasses.is_dataclass(value):
+        parts = vars(value)
+    elif isinstance(value, tuple | list):
+        parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    for key, part in parts.items():
+        yield from _leaves(f"{name}.{key}" if name else str(key), part)
+
+
+def _positional_names(module: nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
