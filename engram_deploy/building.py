@@ -5,13 +5,15 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, get_args
 
+import psutil
+
 from engram_deploy import engines
 from engram_deploy.bundle import Bundle, PathLike, record_file
 from engram_deploy.engines import EngineRecord
 from engram_deploy.errors import BackendError, BundleError, InputError, listing
 from engram_deploy.exporters.engine_builder import Profile, compile_engine
 from engram_deploy.gpu import Device, gpu_problem, open_device
-from engram_deploy.manifest import Manifest
+from engram_deploy.manifest import WEIGHTS_FILE, Manifest
 from engram_deploy.options import Library
 from engram_deploy.plugins.kernel import compile_ptx
 from engram_deploy.runtimes.inputs import whole_number
@@ -21,6 +23,7 @@ from engram_deploy.staging import staged_file
 from engram_deploy.terminal import progress
 
 MAX_BATCH = 4096
+_BUILD_COPIES = 2
 _DEFAULT_CHUNK = 256
 _DEFAULT_UNCUT = 2048  # attention's scratch memory grows with the square of it
 
@@ -57,6 +60,7 @@ def build_engine(
     library = _library(manifest, library)
     trt = engines.import_library(library)
     gpu = _gpu(library, whole_number(device, "device", 0))
+    _check_memory(manifest.files[WEIGHTS_FILE].size, gpu)
     with progress("Checking digests"):
         if changed := opened.changed_files():
             raise BundleError(f"{listing(changed)} no longer matches its digest. Export again.")
@@ -102,6 +106,16 @@ def build_engine(
         peak_memory_bytes=peak_memory(),
         kernels=[k for k in compiled.kernels if last_profile in k and "shape_call" not in k],
     )
+
+
+def _check_memory(weights: int, gpu: Device | None) -> None:
+    if gpu:
+        gpu.check_holds(weights)
+    if _BUILD_COPIES * weights > (memory := psutil.virtual_memory().total):
+        raise BackendError(
+            f"A build holds the {weights / 1e9:,.1f} GB of weights at least {_BUILD_COPIES} times, "
+            f"and this machine has {memory / 1e9:,.1f} GB. Export with --tables-on host."
+        )
 
 
 def _chunk(manifest: Manifest, asked: int | None) -> int:

@@ -21,8 +21,10 @@ class Hasher:
         """`[..., span - 1 + T]` ids, oldest first, to `[..., T, all heads]` table rows."""
         if self.id_map is not None:
             ids = self.id_map[ids]
-        products = sliding_window_view(ids, self.span, axis=-1)[..., None] * self.multipliers
-        return np.bitwise_xor.reduce(products, axis=-2) % self.primes + self.offsets
+        one_token = ids.shape[-1] == self.span  # a decode step: the general view is slow to make
+        windows = ids[..., None, :] if one_token else sliding_window_view(ids, self.span, axis=-1)
+        mix = np.bitwise_xor.reduce(windows[..., None] * self.multipliers, axis=-2)
+        return mix % self.primes + self.offsets
 
     def rows_from_start(self, ids: np.ndarray) -> np.ndarray:  # [T] -> [T, all heads]
         return self.rows(np.concatenate([np.full(self.span - 1, self.pad_id), ids]))

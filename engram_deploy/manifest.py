@@ -4,7 +4,7 @@ from typing import Annotated, Final, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
-from engram_deploy.options import HashKind, Precision, Target
+from engram_deploy.options import HashKind, Precision, TablePlace, TableType, Target, WeightType
 from engram_deploy.spec import Frozen, ModelSpec, TextSpec
 
 FORMAT: Final = "engram-deploy"
@@ -17,11 +17,14 @@ CUDA_GRAPH_FILE = "model.cuda.onnx"  # where model.onnx has an operator that CUD
 PORTABLE_GRAPH_FILE = "model.portable.onnx"  # where model.onnx has the TensorRT plugin
 ENGINES_FOLDER = "engines"
 WEIGHTS_FILE = "model.onnx.data"
+TABLES_FILE = "tables.bin"  # where the tables are on the host
+IMPORTANCE_FILE = "importance.safetensors"  # what guided --weights; verify repeats it
 TOKENIZER_FILE = "tokenizer.json"
 
 # The graph's inputs and outputs other than its state; docs/bundle.md gives their shapes.
 INPUT_IDS = "input_ids"
 RECENT_IDS = "recent_ids"
+TABLE_ROWS = "table_rows"
 PAST_LENGTHS = "past_lengths"
 LOGIT_POSITIONS = "logit_positions"
 LOGITS = "logits"
@@ -35,14 +38,36 @@ FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 class ExportOptions(Frozen):
     target: Target = "onnxruntime"
     precision: Precision = "fp32"
+    weights: WeightType | None = None
+    tables: TableType | None = None
+    tables_on: TablePlace = "device"
     hash: HashKind | None = None
     max_length: int = Field(gt=0, le=MAX_LENGTH, strict=True)
+    max_kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    min_top1: Annotated[float, Field(ge=0, le=1)] | None = None
 
     @model_validator(mode="after")
     def _target_can_run_it(self) -> Self:
         if self.hash == "plugin" and self.target != "tensorrt":
             raise ValueError("--hash plugin is a TensorRT plugin, and needs --target tensorrt")
+        if self.hash == "plugin" and self.tables_on == "host":
+            raise ValueError("with --tables-on host the runtime hashes, so drop --hash plugin")
+        if not self.lossy and (self.max_kl, self.min_top1) != (None, None):
+            raise ValueError("--max-kl and --min-top1 are budgets for --weights or --tables")
         return self
+
+    @property
+    def lossy(self) -> bool:
+        return bool(self.weights or self.tables)
+
+    @property
+    def rounds_inputs(self) -> bool:
+        """ONNX Runtime's integer products on a CPU round their inputs to int8 as well."""
+        return self.weights is not None and self.target == "onnxruntime"
+
+    @property
+    def table_type(self) -> Precision | TableType:
+        return self.tables or self.precision
 
 
 class FileRecord(Frozen):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,15 @@ from engram_deploy.bundle import Bundle, PathLike
 from engram_deploy.checkpoints import ConfigLike, Source, read_checkpoint
 from engram_deploy.checkpoints.live_calls import unwrapped
 from engram_deploy.errors import ExportError, ParityError, field_problems
+from engram_deploy.exporters.capacity import check_tables_fit
 from engram_deploy.exporters.example import Example
 from engram_deploy.exporters.traced import write_traced
 from engram_deploy.exporters.writer import write_bundle
 from engram_deploy.gpu import gpu_problem
 from engram_deploy.manifest import MAX_LENGTH, ExportOptions, Verification
-from engram_deploy.options import HashKind, Precision, Target
-from engram_deploy.parity import check_bundle
+from engram_deploy.options import HashKind, Precision, TablePlace, TableType, Target, WeightType
+from engram_deploy.parity.checks import Settings, check_bundle
+from engram_deploy.parity.samples import Sample
 from engram_deploy.parity.traced import ModuleTruth
 from engram_deploy.parity.truth import SourceTruth, Truth
 from engram_deploy.staging import staged
@@ -35,24 +38,41 @@ def export(
     adapter: PathLike | None = None,
     target: Target = "onnxruntime",
     precision: Precision = "fp32",
+    weights: WeightType | None = None,
+    tables: TableType | None = None,
+    tables_on: TablePlace = "device",
     hash: HashKind | None = None,
     max_length: int | None = None,
     verify: bool = True,
+    text: PathLike | None = None,
+    fasta: PathLike | None = None,
+    ids: Any = None,
+    max_kl: float | None = None,
+    min_top1: float | None = None,
 ) -> Bundle:
     """Writes `source` as the folder `bundle`. Raises ParityError if the two do not agree.
 
     `source` is a folder, a weights file, a Hugging Face id, or a live module with its `config`.
     `adapter` is a folder or id saved by engram-peft, of which `source` is the base model.
+    The keywords after `verify` are those of the function of that name.
     """
     options = _options(
         target=target,
         precision=precision,
+        weights=weights,
+        tables=tables,
+        tables_on=tables_on,
         hash=hash,
         max_length=1 if max_length is None else max_length,
+        max_kl=max_kl,
+        min_top1=min_top1,
     )
+    sample = Sample(text, fasta, ids)
     destination = Path(bundle).expanduser().resolve()
     with staged(destination) as folder:
-        checkpoint = read_checkpoint(source, config, adapter)
+        checkpoint = read_checkpoint(
+            source, config, adapter, partial(check_tables_fit, options=options)
+        )
         context = checkpoint.spec.max_seq_len
         if max_length is None:
             options = options.model_copy(
@@ -64,7 +84,7 @@ def export(
             )
         written = write_bundle(checkpoint, options, folder)
         if verify:
-            written = _verified(written, lambda: SourceTruth(checkpoint))
+            written = _verified(written, lambda: SourceTruth(checkpoint), sample)
     return dataclasses.replace(written, path=destination)
 
 
@@ -89,7 +109,9 @@ def export_module(
     with staged(destination) as folder:
         written = write_traced(example, options, max_length is not None, folder)
         if verify:
-            written = _verified(written, lambda: ModuleTruth(written.manifest, example.module))
+            written = _verified(
+                written, lambda: ModuleTruth(written.manifest, example.module), Sample()
+            )
     return dataclasses.replace(written, path=destination)
 
 
@@ -100,14 +122,14 @@ def _options(**fields: Any) -> ExportOptions:
         raise ExportError(f"Invalid option: {field_problems(error)}.") from None
 
 
-def _verified(bundle: Bundle, truth: Callable[[], Truth]) -> Bundle:
+def _verified(bundle: Bundle, truth: Callable[[], Truth], sample: Sample) -> Bundle:
     options = bundle.manifest.options
     on_cpu = options.precision != "bf16"
     if not on_cpu and (problem := gpu_problem()):
         detail = f"bf16 runs only on a GPU. {problem} Run `engram-deploy verify` on one"
         verification = Verification(status="unverified", detail=detail)
     else:
-        report = check_bundle(bundle, truth(), "cpu" if on_cpu else "cuda")
+        report = check_bundle(bundle, truth(), Settings("cpu" if on_cpu else "cuda", sample=sample))
         if not report.passed:
             raise ParityError(f"{report} Nothing was written.")
         verification = Verification(status="passed", detail=str(report))

@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 
 import torch
-import transformers
 from torch import nn
 from torch.nn import functional as F
 
@@ -62,6 +61,8 @@ class Memory(nn.Module):
 
 def modern_bert():
     """A masked LM with non-causal layers, hooked in from outside as a training script would."""
+    import transformers  # here, so that the GPU tests can use this file without it
+
     special = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
     config = transformers.ModernBertConfig(
         vocab_size=VOCABULARY,

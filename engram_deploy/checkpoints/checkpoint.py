@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from engram_deploy.errors import CheckpointError, listing
 from engram_deploy.reference import Transformer
-from engram_deploy.spec import ModelSpec, TextSpec
+from engram_deploy.spec import EngramSpec, ModelSpec, TextSpec
 
 EMBEDDING, HEAD = "token_emb.weight", "output.weight"
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _CHUNK_ELEMENTS = 1 << 22
+
+Accept = Callable[[EngramSpec | None], None]
 
 
 @dataclass(frozen=True)

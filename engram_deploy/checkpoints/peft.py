@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from engram_deploy.checkpoints.checkpoint import Checkpoint, match_tensors
+from engram_deploy.checkpoints.checkpoint import Accept, Checkpoint, match_tensors
 from engram_deploy.checkpoints.configs import read_json, refuse_unsupported, validate
 from engram_deploy.checkpoints.hub import locate
 from engram_deploy.checkpoints.peft_recipe import PeftConfig
@@ -29,13 +29,14 @@ _SUPPORTED = {
 }
 
 
-def with_adapter(base: Checkpoint, adapter: str | os.PathLike[str]) -> Checkpoint:
+def with_adapter(base: Checkpoint, adapter: str | os.PathLike[str], accept: Accept) -> Checkpoint:
     path = locate(adapter)
     folder = path if path.is_dir() else path.parent
     config = _read_config(folder, base.spec)
     files = base.files | read_text_files(folder)
     tokenizer = Tokenizer.from_buffer(files[TOKENIZER_FILE]) if TOKENIZER_FILE in files else None
     engram = config.spec(tokenizer, base.spec.vocab_size)
+    accept(engram)
 
     candidates = [folder / name for name in _WEIGHT_FILES] if path.is_dir() else [path]
     if not (found := [file for file in candidates if file.is_file()]):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from engram_deploy.checkpoints.checkpoint import Checkpoint
+from engram_deploy.checkpoints.checkpoint import Accept, Checkpoint
 from engram_deploy.checkpoints.configs import read_json
 from engram_deploy.checkpoints.hub import locate
 from engram_deploy.checkpoints.huggingface import (
@@ -34,23 +34,30 @@ ConfigLike = object  # a JSON file's path, a mapping, a dataclass or a namespace
 
 
 def read_checkpoint(
-    source: Source, config: ConfigLike = None, adapter: str | os.PathLike[str] | None = None
+    source: Source,
+    config: ConfigLike = None,
+    adapter: str | os.PathLike[str] | None = None,
+    accept: Accept = lambda engram: None,
 ) -> Checkpoint:
-    """Reads and checks `source`. A `config` replaces any that the source has."""
-    checkpoint = _read_base(source, config)
+    """Reads and checks `source`. A `config` replaces any that the source has.
+
+    `accept` may refuse the Engram layers, before minutes are spent on reading their tables.
+    """
+    checkpoint = _read_base(source, config, accept)
     if adapter is None:
         return checkpoint
     with progress("Reading the adapter"):
-        return with_adapter(checkpoint, adapter)
+        return with_adapter(checkpoint, adapter, accept)
 
 
-def _read_base(source: Source, config: ConfigLike) -> Checkpoint:
+def _read_base(source: Source, config: ConfigLike, accept: Accept) -> Checkpoint:
     given = None if config is None else _config_fields(config)
     if isinstance(source, nn.Module):
         if given is None and not hasattr(source, "config"):
             raise CheckpointError("A live module needs its config: pass config=.")
         tensors = {n: t if t.is_meta else t.cpu() for n, t in source.state_dict().items()}
         fields = _config_fields(source.config) if given is None else given
+        accept(_spec(fields).engram)
         checkpoint = _interpret(fields, Stored(without_wrappers(tensors)), folder=None)
         return dataclasses.replace(checkpoint, module=source)
     if not isinstance(source, str | os.PathLike):
@@ -63,6 +70,7 @@ def _read_base(source: Source, config: ConfigLike) -> Checkpoint:
     with progress("Reading the checkpoint"):
         stored = read_weights(weights)
         fields = _own_config(weights, stored) if given is None else given
+        accept(_spec(fields).engram)
         return _interpret(fields, stored, weights.parent)
 
 

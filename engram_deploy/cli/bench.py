@@ -65,7 +65,7 @@ def say_speeds(speeds: dict[str, "Speed"]) -> None:
     (_, ours), *others = speeds.items()
     for name, speed in others:
         say(
-            f"Against {name}: decode {ours.decode.median / speed.decode.median:.1f} times, prefill "
-            f"{ours.prefill.median / speed.prefill.median:.1f} times; last logits differ by "
+            f"Against {name}: decode {ours.decode.over(speed.decode).median:.1f} times, prefill "
+            f"{ours.prefill.over(speed.prefill).median:.1f} times; last logits differ by "
             f"{speed.difference:.0e}."
         )

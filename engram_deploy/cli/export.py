@@ -6,12 +6,18 @@ import typer
 from engram_deploy.cli.shared import (
     AdapterOption,
     ConfigOption,
+    FastaOption,
+    IdsOption,
     JsonOption,
+    MaxKlOption,
+    MinTop1Option,
+    TextOption,
+    ids_or_file,
     megabytes,
     say,
     say_json,
 )
-from engram_deploy.options import HashKind, Precision, Target
+from engram_deploy.options import HashKind, Precision, TablePlace, TableType, Target, WeightType
 
 
 def export(
@@ -25,6 +31,13 @@ def export(
     precision: Annotated[
         Precision, typer.Option(help="Of weights and attention. Norms and the gate stay fp32.")
     ] = "fp32",
+    weights: Annotated[
+        WeightType | None, typer.Option(help="Quantise the dense layers. Lossy.")
+    ] = None,
+    tables: Annotated[TableType | None, typer.Option(help="Shrink Engram's tables. Lossy.")] = None,
+    tables_on: Annotated[
+        TablePlace, typer.Option(help="host keeps the tables in a mapped file, outside the graph.")
+    ] = "device",
     hash: Annotated[
         HashKind | None, typer.Option(help="Hash in a TensorRT plugin, which has no size limits.")
     ] = None,
@@ -36,6 +49,11 @@ def export(
         ),
     ] = None,
     verify: Annotated[bool, typer.Option(help="Compare with PyTorch before writing.")] = True,
+    text: TextOption = None,
+    fasta: FastaOption = None,
+    ids: IdsOption = None,
+    max_kl: MaxKlOption = None,
+    min_top1: MinTop1Option = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a checkpoint as an ONNX bundle, and verify it."""
@@ -48,17 +66,29 @@ def export(
         adapter=adapter,
         target=target,
         precision=precision,
+        weights=weights,
+        tables=tables,
+        tables_on=tables_on,
         hash=hash,
         max_length=max_length,
         verify=verify,
+        text=text,
+        fasta=fasta,
+        ids=ids_or_file(ids),
+        max_kl=max_kl,
+        min_top1=min_top1,
     )
     options, verification = bundle.manifest.options, bundle.manifest.verification
     if as_json:
         summary = bundle.manifest.model_dump(include={"options", "verification"})
         say_json({"bundle": str(bundle.path), "size": bundle.size} | summary)
         return
+    extras = [
+        f"{kind} {name}" for name in ("weights", "tables") if (kind := getattr(options, name))
+    ]
+    extras += ["tables on the host"] * (options.tables_on == "host")
     say(
         f"Wrote {output}: {megabytes(bundle.size)}, {options.precision} for {options.target}, "
-        f"a context of {options.max_length:,} tokens."
+        f"{''.join(f'{extra}, ' for extra in extras)}a context of {options.max_length:,} tokens."
     )
     say(str(verification))

@@ -1,4 +1,3 @@
-import re
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -43,6 +42,14 @@ def generate(
         str | None,
         typer.Option(metavar="1,2", help="Ids that end the text.", show_default="the model's own"),
     ] = None,
+    speculate: Annotated[
+        bool | None,
+        typer.Option(
+            "--speculate/--no-speculate",
+            help="Guess ahead where the text repeats, and check the guesses in bulk.",
+            show_default="on where it cannot change the output",
+        ),
+    ] = None,
     backend: BackendOption = "auto",
     threads: ThreadsOption = None,
     device: DeviceOption = 0,
@@ -54,6 +61,7 @@ def generate(
     if (chat and prompt is None) or (system is not None and not chat):
         raise InputError("--chat needs --prompt, and --system needs --chat.")
     from engram_deploy.runtimes import load
+    from engram_deploy.runtimes.inputs import parse_ids
 
     with load(bundle, backend, threads, device) as model:
         model.check_causal()
@@ -63,7 +71,7 @@ def generate(
                 [{"role": r, "content": c} for r, c in turns if c is not None]
             )
         else:
-            start = _parse_ids(ids or "", "--ids") if prompt is None else model.encode(prompt)
+            start = parse_ids(ids or "", "--ids") if prompt is None else model.encode(prompt)
         stream = model.stream(
             [start],
             max_new_tokens,
@@ -72,7 +80,8 @@ def generate(
             top_p=top_p,
             repetition_penalty=repetition_penalty,
             seed=seed,
-            stop_ids=None if stop_ids is None else _parse_ids(stop_ids, "--stop-ids"),
+            speculate=speculate,
+            stop_ids=None if stop_ids is None else parse_ids(stop_ids, "--stop-ids"),
         )
         tokens: Iterator[int] = (token for _, token in stream)
         if as_json:
@@ -87,12 +96,3 @@ def generate(
         for piece in pieces:
             say(piece, end="")
         say()
-
-
-def _parse_ids(text: str, option: str) -> list[int]:
-    """Takes ids as Python, NumPy or this command prints them."""
-    words = re.findall(r"[^,\s]+", text.strip().removeprefix("[").removesuffix("]"))
-    for word in words:
-        if not re.fullmatch(r"-?[0-9]{1,19}", word):
-            raise InputError(f"{option} takes integers separated by commas, not {word!r:.40}.")
-    return [int(word) for word in words]

@@ -1,6 +1,7 @@
 """Options and output that several commands have in common."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,7 +27,25 @@ AdapterOption = Annotated[
     str | None,
     typer.Option(metavar="DIR", help="An engram-peft adapter, for which the source is the base."),
 ]
+TextOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Verify on this text too.")]
+FastaOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Or on these records.")]
+IdsOption = Annotated[
+    str | None, typer.Option(metavar="1,2,3|FILE", help="Or on ids; a file has a row on each line.")
+]
+MaxKlOption = Annotated[
+    float | None, typer.Option(help="The mean KL that quantisation may cost, in nats.")
+]
+MinTop1Option = Annotated[
+    float | None, typer.Option(help="The share of top-1 predictions that it must keep.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def ids_or_file(value: str | None) -> list[list[int]] | str | None:
+    from engram_deploy.runtimes.inputs import parse_ids
+
+    inline = value is not None and re.fullmatch(r"[-\d\s,\[\]]*", value)
+    return [parse_ids(value or "", "--ids")] if inline else value
 
 
 def say(text: str = "", end: str = "\n") -> None:

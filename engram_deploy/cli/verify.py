@@ -9,8 +9,14 @@ from engram_deploy.cli.shared import (
     BundleArgument,
     ConfigOption,
     DeviceOption,
+    FastaOption,
+    IdsOption,
     JsonOption,
+    MaxKlOption,
+    MinTop1Option,
+    TextOption,
     ThreadsOption,
+    ids_or_file,
     say,
     say_json,
     say_table,
@@ -29,6 +35,11 @@ def verify(
         Path | None,
         typer.Option(metavar="FILE.npz", help="Or input_ids and logits recorded from your code."),
     ] = None,
+    text: TextOption = None,
+    fasta: FastaOption = None,
+    ids: IdsOption = None,
+    max_kl: MaxKlOption = None,
+    min_top1: MinTop1Option = None,
     save: Annotated[
         Path | None,
         typer.Option(
@@ -49,6 +60,11 @@ def verify(
         config=config,
         adapter=adapter,
         expected=expected,
+        text=text,
+        fasta=fasta,
+        ids=ids_or_file(ids),
+        max_kl=max_kl,
+        min_top1=min_top1,
         backend=backend,
         threads=threads,
         device=device,
@@ -63,6 +79,8 @@ def verify(
 
 
 def say_report(report: "Report") -> None:
+    from engram_deploy.parity.tolerances import ANY_FINITE
+
     def figure(value: float | None, style: str) -> str:
         return "-" if value is None else format(value, style)
 
@@ -77,5 +95,7 @@ def say_report(report: "Report") -> None:
         )
         for case in report.cases
     ]
+    if report.loss and report.tolerance != ANY_FINITE:
+        say("Looking for faults, against the source rounded as the bundle is:")
     say_table([("case", "positions", "max error", "KL", "top-1", ""), *rows])
     say(str(report))

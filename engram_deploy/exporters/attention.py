@@ -38,7 +38,8 @@ class Attention(ABC):
 
     def mix(self, layer: int, x: ir.Value) -> ir.Value:  # [B, T, dim] -> [B, T, heads * head_size]
         prefix = f"layers.{layer}.attention"
-        qkv = self.ops.linear(x, f"{prefix}.wqkv.weight", self._packed(prefix, "weight"))
+        weight, like = self._packed(prefix, "weight"), f"{prefix}.wq.weight"
+        qkv = self.ops.matrices.linear(x, f"{prefix}.wqkv.weight", weight, like)
         if self.spec.qkv_bias:
             bias = self.graph.weight(
                 f"{prefix}.wqkv.bias", self._packed(prefix, "bias"), self.ops.dtype
@@ -58,7 +59,10 @@ class Attention(ABC):
 
     def project(self, layer: int, mixed: ir.Value) -> ir.Value:  # -> [B, T, dim]
         name = f"layers.{layer}.attention.wo.weight"
-        return self.ops.linear(mixed, name, self._pad_heads(self.tensors[name].T).T)
+        if self.head_size != self.spec.head_dim:
+            real = self._pad_heads(torch.ones(self.tensors[name].shape[1])).nonzero()[:, 0]
+            mixed = self.graph.op("Gather", mixed, self.graph.constant(real.numpy()), axis=2)
+        return self.ops.matrices.linear(mixed, name, self.tensors[name])
 
     @abstractmethod
     def _attend(self, prefix: str, qkv: ir.Value, keys: StateSpec, values: StateSpec) -> ir.Value:

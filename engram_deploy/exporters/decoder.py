@@ -10,7 +10,8 @@ from engram_deploy.exporters.dialects import Dialect
 from engram_deploy.exporters.engram import EngramLowering
 from engram_deploy.exporters.graph import FLOAT, INT64, Graph
 from engram_deploy.exporters.step import Step
-from engram_deploy.manifest import Decoder, ExportOptions
+from engram_deploy.manifest import Decoder
+from engram_deploy.quantization import Quantizer
 from engram_deploy.spec import EngramSpec, ModelSpec
 
 _EMBEDDING = "token_emb.weight"
@@ -21,19 +22,19 @@ class DecoderLowering:
         self,
         graph: Graph,
         dialect: Dialect,
-        options: ExportOptions,
+        quantizer: Quantizer,
         spec: ModelSpec,
         tensors: Mapping[str, Tensor],
     ) -> None:
         self.graph, self.dialect, self.spec, self.tensors = graph, dialect, spec, tensors
-        self.ops = dialect.operators(graph, options)
+        self.ops = dialect.operators(graph, quantizer)
         self.step = Step(graph, dialect.capacity)
         self.attention = dialect.attention(self.ops, self.step, spec, tensors)
 
     def write(self) -> Decoder:
         """Fills the graph, and returns its description."""
         g, ops, spec, step = self.graph, self.ops, self.spec, self.step
-        h = ops.widen(ops.lookup(step.ids, _EMBEDDING, self.tensors[_EMBEDDING]))
+        h = ops.widen(ops.matrices.embed(step.ids, _EMBEDDING, self.tensors[_EMBEDDING], spec.tied))
         memories: dict[int, ir.Value] = {}
         if spec.engram:
             engram = EngramLowering(ops, spec.engram, spec.dim, self.tensors, step.offsets, step)
@@ -60,6 +61,11 @@ class DecoderLowering:
 
     def _memories(self, lowering: EngramLowering, engram: EngramSpec) -> dict[int, ir.Value]:
         g, ids, count = self.graph, self.step.ids, len(engram.layers)
+        if self.ops.options.tables_on == "host":
+            g.scope, width = "tables", engram.heads * engram.d_mem
+            fed = g.input(manifest.TABLE_ROWS, FLOAT, ["batch", "length", count * width])
+            parts = g.op_outputs(count, "Split", self.ops.narrow(fed), [width] * count, axis=2)
+            return dict(zip(engram.layers, parts, strict=True))
         g.scope = "hash"
         if engram.span > 1:
             recent = g.input(manifest.RECENT_IDS, INT64, ["batch", engram.span - 1])
@@ -92,8 +98,8 @@ class DecoderLowering:
 
     def _head(self, x: ir.Value) -> ir.Value:
         if self.spec.tied:
-            return self.ops.tied_head(x, _EMBEDDING, self.tensors[_EMBEDDING])
+            return self.ops.matrices.tied_head(x, _EMBEDDING, self.tensors[_EMBEDDING])
         return self._linear(x, "output")
 
     def _linear(self, x: ir.Value, module: str) -> ir.Value:
-        return self.ops.linear(x, f"{module}.weight", self.tensors[f"{module}.weight"])
+        return self.ops.matrices.linear(x, f"{module}.weight", self.tensors[f"{module}.weight"])

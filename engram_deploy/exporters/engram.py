@@ -35,7 +35,8 @@ class EngramLowering:
     def memory(self, layer: int, rows: ir.Value) -> ir.Value:
         """`[B, T, heads]` table rows to `[B, T, heads * d_mem]`."""
         name = f"engrams.{layer}.embedding.emb.weight"
-        return self.graph.op("Reshape", self.ops.lookup(rows, name, self.tensors[name]), [0, 0, -1])
+        values = self.ops.matrices.table_rows(rows, name, self.tensors[name])
+        return self.graph.op("Reshape", values, [0, 0, -1])
 
     def delta(self, layer: int, hidden: ir.Value, memory: ir.Value) -> ir.Value:
         """What the layer adds to `hidden`. Both are `[B, T, dim]` in fp32."""
@@ -114,7 +115,7 @@ class EngramLowering:
         return g.op("Add", g.op("Unsqueeze", self.step.positions, [1, 3, 4]), g.constant(shifts))
 
     def _linear(self, x: ir.Value, module: str) -> ir.Value:
-        return self.ops.linear(x, f"{module}.weight", self.tensors[f"{module}.weight"])
+        return self.ops.matrices.linear(x, f"{module}.weight", self.tensors[f"{module}.weight"])
 
     def _scale(self, module: str) -> ir.Value:  # [branches, dim]
         name = f"{module}.weight"

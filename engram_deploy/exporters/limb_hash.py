@@ -29,7 +29,8 @@ def limb_hash(
     if vocab_size > MAX_IDS or hasher.primes.max() >= MAX_PRIME:
         raise ExportError(
             f"The plugin-free TensorRT hash takes up to {MAX_IDS:,} ids and {MAX_PRIME:,} rows in "
-            f"a head; this model has {vocab_size:,} and {hasher.primes.max():,}. Use --hash plugin."
+            f"a head; this model has {vocab_size:,} and {hasher.primes.max():,}. Use --hash plugin "
+            "or --tables-on host."
         )
 
     def number(values: object) -> ir.Value:

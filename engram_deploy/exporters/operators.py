@@ -8,17 +8,20 @@ import math
 
 import numpy as np
 import onnx_ir as ir
-from torch import Tensor
 
 from engram_deploy.exporters.graph import DTYPES, FLOAT, Graph
-from engram_deploy.manifest import ExportOptions
+from engram_deploy.exporters.matrices import FusedMatrices, Matrices
+from engram_deploy.quantization import Quantizer
 from engram_deploy.spec import EngramSpec
 
 
 class StandardOperators:
-    def __init__(self, graph: Graph, options: ExportOptions) -> None:
-        self.graph, self.options = graph, options
-        self.dtype = DTYPES[options.precision]
+    _MATRICES = Matrices
+
+    def __init__(self, graph: Graph, quantizer: Quantizer) -> None:
+        self.graph, self.options = graph, quantizer.options
+        self.dtype = DTYPES[self.options.precision]
+        self.matrices = self._MATRICES(graph, quantizer)
 
     def narrow(self, x: ir.Value) -> ir.Value:
         """From fp32 to the bundle's precision."""
@@ -26,17 +29,6 @@ class StandardOperators:
 
     def widen(self, x: ir.Value) -> ir.Value:
         return x if self.dtype == FLOAT else self.graph.cast(x, FLOAT)
-
-    def linear(self, x: ir.Value, name: str, weight: Tensor) -> ir.Value:
-        return self.graph.op("MatMul", x, self.graph.weight(name, weight.T, self.dtype))
-
-    def lookup(self, ids: ir.Value, name: str, table: Tensor) -> ir.Value:
-        return self.graph.op("Gather", self.graph.weight(name, table, self.dtype), ids)
-
-    def tied_head(self, x: ir.Value, name: str, table: Tensor) -> ir.Value:
-        """`x @ table.T`, without a transposed second copy of the table in the file."""
-        g = self.graph
-        return g.op("MatMul", x, g.op("Transpose", g.weight(name, table, self.dtype), perm=[1, 0]))
 
     def norm(self, x: ir.Value, scale: ir.Value, eps: float) -> ir.Value:
         return self.graph.op("RMSNormalization", x, scale, axis=-1, epsilon=eps)
@@ -78,6 +70,8 @@ class StandardOperators:
 
 
 class FusedOperators(StandardOperators):
+    _MATRICES = FusedMatrices
+
     def add_norm(
         self, h: ir.Value, delta: ir.Value, scale: ir.Value, eps: float
     ) -> tuple[ir.Value, ir.Value]:
@@ -86,10 +80,6 @@ class FusedOperators(StandardOperators):
         )
         mean.name = deviation.name = ""  # training outputs, omitted
         return total, normed
-
-    def tied_head(self, x: ir.Value, name: str, table: Tensor) -> ir.Value:
-        weight = self.graph.weight(name, table, self.dtype)
-        return self.graph.op("com.microsoft.FusedMatMul", x, weight, transB=1)
 
     def silu(self, x: ir.Value) -> ir.Value:
         return self.graph.op("com.microsoft.QuickGelu", x, alpha=1.0)

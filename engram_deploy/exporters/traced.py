@@ -12,6 +12,7 @@ from engram_deploy.checkpoints import row_chunks
 from engram_deploy.checkpoints.live_layers import LiveLayer, find_layers
 from engram_deploy.checkpoints.preservation import borrowed
 from engram_deploy.errors import ExportError, listing
+from engram_deploy.exporters.capacity import check_tables_fit
 from engram_deploy.exporters.dialects import Dialect, dialects
 from engram_deploy.exporters.engram import EngramLowering
 from engram_deploy.exporters.example import Example
@@ -21,6 +22,7 @@ from engram_deploy.exporters.tracing import PLACEHOLDER_DOMAIN, element_type, tr
 from engram_deploy.exporters.weight_file import WeightFile
 from engram_deploy.exporters.writer import seal
 from engram_deploy.manifest import GRAPH_FILE, WEIGHTS_FILE, ExportOptions, Traced, TracedInput
+from engram_deploy.quantization import Quantizer
 from engram_deploy.spec import TextSpec
 from engram_deploy.terminal import progress
 
@@ -39,6 +41,8 @@ def write_traced(
             f"{type(module).__name__} holds no Engram layer. Each must be a submodule, even if it "
             "is only called from a hook: assign it to an attribute or an nn.ModuleDict."
         )
+    for layer in layers:
+        check_tables_fit(layer.spec, options)
     with progress("Tracing the module"), borrowed(module):
         example.check_layers_run(layers)
         context = options.max_length if exact_length else min(options.max_length, example.context())
@@ -109,7 +113,7 @@ def _store_weights(model: ir.Model, weights: WeightFile) -> None:
 def _expand(
     model: ir.Model, layers: list[LiveLayer], dialect: Dialect, options: ExportOptions, g: Graph
 ) -> None:
-    graph, ops = model.graph, dialect.operators(g, options)
+    graph, ops = model.graph, dialect.operators(g, Quantizer(options, {}))
     for node in graph.all_nodes():  # the exporter's notes hold paths and lines of the user's code
         node.metadata_props.clear()
     for node in [node for node in graph.all_nodes() if node.domain == PLACEHOLDER_DOMAIN]:

@@ -38,13 +38,16 @@ class WeightFile:
         if name not in self._extents:
             self._write(memoryview(bytes(-self._size % _ALIGNMENT)))
             offset = self._size
-            for chunk in chunks:
-                self._write(chunk.contiguous().view(-1).view(torch.uint8).numpy().data)
-                self._advance(chunk.numel())
+            self.append(chunks)
             self._extents[name] = offset, self._size - offset
         return ir.ExternalTensor(
             self.name, *self._extents[name], dtype, shape=ir.Shape(shape), name=name
         )
+
+    def append(self, chunks: Iterable[Tensor]) -> None:
+        for chunk in chunks:
+            self._write(chunk.contiguous().view(-1).view(torch.uint8).numpy().data)
+            self._advance(chunk.numel())
 
     def record(self) -> FileRecord:
         return FileRecord(size=self._size, sha256=self._digest.hexdigest())

@@ -5,15 +5,21 @@ from importlib.metadata import version
 from pathlib import Path
 
 import onnx_ir as ir
+import torch
+from safetensors.torch import save
+from torch import Tensor
 
 from engram_deploy.bundle import Bundle, record_file
-from engram_deploy.checkpoints import Checkpoint
+from engram_deploy.checkpoints import Checkpoint, row_chunks
 from engram_deploy.errors import ExportError, listing
+from engram_deploy.exporters.calibration import input_importance
 from engram_deploy.exporters.decoder import DecoderLowering
 from engram_deploy.exporters.dialects import dialects
-from engram_deploy.exporters.graph import Graph
+from engram_deploy.exporters.graph import DTYPES, TORCH_DTYPES, Graph
 from engram_deploy.exporters.weight_file import WeightFile
 from engram_deploy.manifest import (
+    IMPORTANCE_FILE,
+    TABLES_FILE,
     WEIGHTS_FILE,
     Decoder,
     ExportOptions,
@@ -22,6 +28,7 @@ from engram_deploy.manifest import (
     Traced,
     Verification,
 )
+from engram_deploy.quantization import Quantizer, balanced
 from engram_deploy.spec import TextSpec
 from engram_deploy.terminal import progress
 
@@ -29,31 +36,63 @@ _FP16_MAX = 65504
 
 
 def write_bundle(checkpoint: Checkpoint, options: ExportOptions, folder: Path) -> Bundle:
-    if options.precision == "fp16":
-        check_fp16_range(checkpoint.largest)
-    if options.hash == "plugin" and checkpoint.spec.engram is None:
-        raise ExportError("This model has no Engram layer, so --hash plugin has nothing to do.")
-    total = sum(tensor.numel() for tensor in checkpoint.tensors.values())
-    with (
-        progress("Writing the graph and weights", total) as advance,
-        WeightFile(folder / WEIGHTS_FILE, advance) as weights,
-    ):
-        for name, dialect in dialects(options).items():
-            graph = Graph(weights)
-            lowering = DecoderLowering(graph, dialect, options, checkpoint.spec, checkpoint.tensors)
-            decoder = lowering.write()
-            ir.save(graph.model(), folder / name)
+    _check_options(checkpoint, options)
+    spec, importance, records = checkpoint.spec, {}, {}
+    if options.weights:
+        with progress("Measuring activations"):
+            importance = input_importance(checkpoint.reference())
+        (folder / IMPORTANCE_FILE).write_bytes(save(importance))
+    tensors, quantizer = balanced(options, checkpoint.tensors, importance)
+    total = sum(tensor.numel() for tensor in tensors.values())
+    with progress("Writing the graph and weights", total) as advance:
+        with WeightFile(folder / WEIGHTS_FILE, advance) as weights:
+            for name, dialect in dialects(options).items():
+                graph = Graph(weights)
+                decoder = DecoderLowering(graph, dialect, quantizer, spec, tensors).write()
+                ir.save(graph.model(), folder / name)
+        records[WEIGHTS_FILE] = weights.record()
+        if spec.engram and options.tables_on == "host":
+            with WeightFile(folder / TABLES_FILE, advance) as tables:
+                for layer in spec.engram.layers:
+                    table = tensors[f"engrams.{layer}.embedding.emb.weight"]
+                    tables.append(_host_records(chunk, quantizer) for chunk in row_chunks(table))
+            records[TABLES_FILE] = tables.record()
     checkpoint.release_pages()
     for name, content in checkpoint.files.items():
         (folder / name).write_bytes(content)
-    return seal(folder, options, decoder, checkpoint.text, {weights.name: weights.record()})
+    return seal(folder, options, decoder, checkpoint.text, records)
+
+
+def _check_options(checkpoint: Checkpoint, options: ExportOptions) -> None:
+    if "fp16" in (options.precision, options.tables):
+        # Every source has "embedding." in its tables' names, and in no others.
+        sizes = checkpoint.largest.items()
+        check_fp16_range(
+            {n: s for n, s in sizes if options.precision == "fp16" or "embedding." in n}
+        )
+    for flag, given in [
+        ("--hash plugin", options.hash),
+        ("--tables", options.tables),
+        ("--tables-on host", options.tables_on == "host"),
+    ]:
+        if given and checkpoint.spec.engram is None:
+            raise ExportError(f"This model has no Engram layer, so {flag} has nothing to do.")
+
+
+def _host_records(rows: Tensor, quantizer: Quantizer) -> Tensor:
+    """The bytes of `host_tables.record_type`."""
+    if scheme := quantizer.for_table(rows.shape[1]):
+        codes, scales = scheme.quantize(rows)
+        packed = scheme.pack(codes, offset=scheme.bits == 4)
+        return torch.cat([packed, scales.view(torch.uint8)], dim=-1)
+    return rows.to(TORCH_DTYPES[DTYPES[quantizer.options.table_type]])
 
 
 def check_fp16_range(largest: Mapping[str, float]) -> None:
     if outside := [f"{name} ({size:.3g})" for name, size in largest.items() if size > _FP16_MAX]:
         raise ExportError(
             f"fp16 holds values up to {_FP16_MAX:,}, which these exceed: {listing(outside)}. "
-            "Use --precision bf16 or fp32."
+            "Use bf16 or fp32."
         )
 
 

@@ -61,7 +61,7 @@ def _checked(driver: Any, function: str, *arguments: Any) -> Any:
 def out_of_memory(where: str) -> BackendError:
     return BackendError(
         f"The GPU is out of memory ({where}). Use fewer rows, or export with a smaller "
-        "--max-length or with --precision fp16."
+        "--max-length, --precision fp16 or --tables-on host."
     )
 
 
@@ -87,6 +87,14 @@ class Device:
 
     def __str__(self) -> str:
         return f"{self.name} (sm_{self.capability})"
+
+    def check_holds(self, size: int) -> None:
+        """Refuses weights that cannot fit, before any of them is read."""
+        if size > self.total_memory:
+            raise BackendError(
+                f"The weights take {size / 1e9:,.1f} GB, and {self} has "
+                f"{self.total_memory / 1e9:,.1f} GB. Export with --tables-on host or --tables int8."
+            )
 
     def call(self, function: str, *arguments: Any) -> Any:
         return _checked(self.driver, function, *arguments)

@@ -1,6 +1,6 @@
 """Proof that a bundle equals its source, with Polygraphy."""
 
 from engram_deploy.parity.report import Report
-from engram_deploy.parity.verification import check_bundle, verify
+from engram_deploy.parity.verification import verify
 
-__all__ = ["Report", "check_bundle", "verify"]
+__all__ = ["Report", "verify"]

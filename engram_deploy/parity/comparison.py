@@ -42,6 +42,13 @@ def judge(
     )
 
 
+def typical_error(expected: np.ndarray, actual: np.ndarray) -> float:
+    """The least `Tolerance.typical` that would do."""
+    return float(np.quantile(_errors(expected, actual), TYPICAL_SHARE)) / (
+        _root_mean_square(expected) or 1
+    )
+
+
 def _diverges(
     case: Case, name: str, expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance
 ) -> Divergence | None:

@@ -8,8 +8,10 @@ from polygraphy.comparator import RunResults
 from polygraphy.json import save_json
 
 from engram_deploy import manifest
+from engram_deploy.bundle import Bundle
 from engram_deploy.errors import InputError
-from engram_deploy.manifest import Decoder, Traced
+from engram_deploy.host_tables import HostTables, open_host_tables
+from engram_deploy.manifest import Decoder
 from engram_deploy.parity.cases import Case, at_once
 from engram_deploy.parity.truth import Outputs, Truth
 from engram_deploy.shapes import size_of
@@ -18,14 +20,22 @@ INPUTS_FILE, OUTPUTS_FILE = "inputs.json", "outputs.json"
 _DTYPES = {"fp32": np.float32, "fp16": np.float16}
 
 
-def graph_inputs(decoder: Decoder, ids: np.ndarray) -> dict[str, np.ndarray]:
+def graph_inputs(
+    decoder: Decoder, ids: np.ndarray, tables: HostTables | None = None
+) -> dict[str, np.ndarray]:
     """Every input of the graph, for one row of ids from the start."""
     feed = {
         manifest.INPUT_IDS: ids[None],
         manifest.PAST_LENGTHS: np.zeros(1, np.int64),
         manifest.LOGIT_POSITIONS: np.arange(len(ids))[None],
     }
-    if (engram := decoder.spec.engram) and engram.span > 1:
+    if (engram := decoder.spec.engram) and tables:
+        rows = tables.hasher.rows_from_start(ids)[None]
+        feed[manifest.TABLE_ROWS] = np.empty(
+            (1, len(ids), rows.shape[2] * engram.d_mem), np.float32
+        )
+        tables.read(rows, feed[manifest.TABLE_ROWS])
+    elif engram and engram.span > 1:
         feed[manifest.RECENT_IDS] = np.full((1, engram.span - 1), engram.pad_id)
     for state in decoder.states:
         if state.dtype not in _DTYPES:
@@ -35,12 +45,13 @@ def graph_inputs(decoder: Decoder, ids: np.ndarray) -> dict[str, np.ndarray]:
     return feed
 
 
-def _one_call(graph: Decoder | Traced, case: Case, truth: Truth) -> tuple[Outputs, Outputs]:
+def _one_call(bundle: Bundle, case: Case, truth: Truth) -> tuple[Outputs, Outputs]:
     """The inputs and true outputs of one run of the graph."""
-    if isinstance(graph, Decoder):
-        ids = max(case.rows, key=len)
+    if isinstance(graph := bundle.manifest.model, Decoder):
+        ids, tables = max(case.rows, key=len), open_host_tables(bundle)
         outputs = truth.outputs(at_once(case.name, [ids]))
-        return graph_inputs(graph, ids), {name: values[None] for name, values in outputs.items()}
+        names = [manifest.LOGITS] if tables else outputs  # the hash is then not in the graph
+        return graph_inputs(graph, ids, tables), {name: outputs[name][None] for name in names}
     rows, length = np.shape(case.rows)
     outputs = truth.outputs(replace(case, kept=np.ones((rows, length), bool)))
     shapes = {
@@ -55,8 +66,8 @@ def _one_call(graph: Decoder | Traced, case: Case, truth: Truth) -> tuple[Output
     return inputs, {name: values.reshape(shapes[name]) for name, values in outputs.items()}
 
 
-def save_replay(folder: Path, graph: Decoder | Traced, case: Case, truth: Truth) -> None:
-    inputs, outputs = _one_call(graph, case, truth)
+def save_replay(folder: Path, bundle: Bundle, case: Case, truth: Truth) -> None:
+    inputs, outputs = _one_call(bundle, case, truth)
     results = RunResults()
     results.add([outputs], runner_name="source")
     try:

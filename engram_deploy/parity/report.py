@@ -2,7 +2,7 @@
 
 from pydantic import computed_field
 
-from engram_deploy.parity.tolerances import Tolerance
+from engram_deploy.parity.tolerances import Budget, Tolerance
 from engram_deploy.spec import Frozen
 
 
@@ -29,16 +29,42 @@ class CaseResult(Frozen):
     divergence: Divergence | None = None
 
 
+class Loss(Frozen):
+    """What a lossy bundle's rounding costs, against the unquantised source."""
+
+    sample: str
+    positions: int
+    max_error: float
+    kl: float
+    top1_agreement: float
+    budget: Budget
+
+    @property
+    def within_budget(self) -> bool:
+        return self.kl <= self.budget.max_kl and self.top1_agreement >= self.budget.min_top1
+
+    def __str__(self) -> str:
+        return (
+            f"Rounding costs KL {self.kl:.1e} (budget {self.budget.max_kl:.1e}) and keeps "
+            f"{self.top1_agreement:.2%} of top-1 predictions (budget {self.budget.min_top1:.0%}) "
+            f"over {self.positions:,} positions of {self.sample}."
+        ) + ("" if self.within_budget else " Round less, or accept it with --max-kl or --min-top1.")
+
+
 class Report(Frozen):
+    """For a lossy bundle, `cases` look for faults and the three figures are those of `loss`."""
+
     backend: str
     tolerance: Tolerance
     problems: list[str]  # faults that belong to no case, such as a changed file
     cases: list[CaseResult]
+    loss: Loss | None = None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
-        return bool(self.cases) and not self.problems and self.first_divergence is None
+        faultless = bool(self.cases) and not self.problems and self.first_divergence is None
+        return faultless and (self.loss is None or self.loss.within_budget)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -48,16 +74,19 @@ class Report(Frozen):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def max_error(self) -> float | None:
-        return max((c.max_error for c in self.cases if c.max_error is not None), default=None)
+        errors = (case.max_error for case in self.cases if case.max_error is not None)
+        return self.loss.max_error if self.loss else max(errors, default=None)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def kl(self) -> float | None:
-        return self._mean([case.kl for case in self.cases])
+        return self.loss.kl if self.loss else self._mean([case.kl for case in self.cases])
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def top1_agreement(self) -> float | None:
+        if self.loss:
+            return self.loss.top1_agreement
         return self._mean([case.top1_agreement for case in self.cases])
 
     def __bool__(self) -> bool:
@@ -65,7 +94,9 @@ class Report(Frozen):
 
     def __str__(self) -> str:
         parts = [f"Parity {'passed' if self.passed else 'FAILED'} on {self.backend}."]
-        if self.max_error is not None:
+        if self.loss:
+            parts.append(str(self.loss))
+        elif self.max_error is not None:
             positions = sum(case.positions for case in self.cases)
             figures = f"Max error {self.max_error:.1e}"
             if self.kl is not None:

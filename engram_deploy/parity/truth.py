@@ -18,6 +18,7 @@ from engram_deploy.spec import ModelSpec
 
 if TYPE_CHECKING:
     from engram_deploy.checkpoints import Checkpoint
+    from engram_deploy.reference import Transformer
 
 MAX_RECORDED_BYTES = 8 << 30
 Outputs = dict[str, np.ndarray]
@@ -39,24 +40,23 @@ def joined(rows: Iterable[Outputs]) -> Outputs:
 
 
 class SourceTruth:
-    """The uncached PyTorch forward."""
+    """The uncached PyTorch forward: of the source itself, or of a `model` made from it."""
 
-    def __init__(self, checkpoint: "Checkpoint") -> None:
-        self._checkpoint = checkpoint
-        self._model = checkpoint.reference()
+    def __init__(self, checkpoint: "Checkpoint", model: "Transformer | None" = None) -> None:
+        self.checkpoint, self._model = checkpoint, model or checkpoint.reference()
+        self._module = None if model else checkpoint.module
 
     def cases(self, max_length: int) -> list[Case]:
-        spec, rng = self._checkpoint.spec, np.random.default_rng(0)
+        spec, rng = self.checkpoint.spec, np.random.default_rng(0)
         return decoder_cases(spec, max_length, lambda n: rng.integers(spec.vocab_size, size=n))
 
     def outputs(self, case: Case) -> Outputs:
         from engram_deploy.parity.pytorch import source_outputs
 
-        module = self._checkpoint.module
-        return joined(source_outputs(self._model, module, ids) for ids in case.rows)
+        return joined(source_outputs(self._model, self._module, ids) for ids in case.rows)
 
     def release(self) -> None:
-        self._checkpoint.release_pages()
+        self.checkpoint.release_pages()
 
 
 @dataclass

@@ -1,24 +1,17 @@
 """Verifying a bundle against its source or against recorded outputs."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import numpy as np
-from polygraphy.comparator import Comparator
-from polygraphy.logger import G_LOGGER
+from typing import TYPE_CHECKING, Any
 
 from engram_deploy.bundle import Bundle, PathLike
 from engram_deploy.errors import InputError, listing
 from engram_deploy.manifest import Traced
 from engram_deploy.options import BackendName
-from engram_deploy.parity.comparison import judge
-from engram_deploy.parity.replay import save_replay
+from engram_deploy.parity.checks import Settings, check_bundle
 from engram_deploy.parity.report import Report
-from engram_deploy.parity.runners import CASE, BundleRunner, TruthRunner
-from engram_deploy.parity.tolerances import tolerance_for
+from engram_deploy.parity.samples import Sample
 from engram_deploy.parity.traced import ModuleTruth, RecordedCall
 from engram_deploy.parity.truth import RecordedTruth, SourceTruth, Truth, read_recording
-from engram_deploy.runtimes import load
 from engram_deploy.spec import ModelSpec
 from engram_deploy.terminal import progress
 
@@ -33,6 +26,11 @@ def verify(
     config: "ConfigLike" = None,
     adapter: PathLike | None = None,
     expected: PathLike | None = None,
+    text: PathLike | None = None,
+    fasta: PathLike | None = None,
+    ids: Any = None,
+    max_kl: float | None = None,
+    min_top1: float | None = None,
     backend: BackendName = "auto",
     threads: int | None = None,
     device: int = 0,
@@ -41,9 +39,12 @@ def verify(
     """Compares a bundle with its `source`, or with the logits recorded in `expected`.
 
     A difference is reported, not raised. `save` names a folder for `polygraphy run`'s files.
+    A `text` or `fasta` file, or rows of `ids`, are compared on too. For a quantised bundle they
+    measure the rounding, which `max_kl` and `min_top1` bound.
     """
     if (source is None) == (expected is None):
         raise InputError("Give exactly one thing to compare with: --source or --expected.")
+    settings = Settings(backend, threads, device, Sample(text, fasta, ids), max_kl, min_top1, save)
     opened = Bundle.open(bundle)
     graph = opened.manifest.model
     with progress("Checking digests"):
@@ -73,39 +74,8 @@ def verify(
             )
         truth = SourceTruth(checkpoint)
         problems += _differences(spec, checkpoint.spec)
-    report = check_bundle(opened, truth, backend, threads, device, save)
+    report = check_bundle(opened, truth, settings)
     return report.model_copy(update={"problems": problems + report.problems})
-
-
-def check_bundle(
-    bundle: Bundle,
-    truth: Truth,
-    backend: BackendName,
-    threads: int | None = None,
-    device: int = 0,
-    save: PathLike | None = None,
-) -> Report:
-    cases = truth.cases(bundle.manifest.options.max_length)
-    tolerance = tolerance_for(bundle.manifest)
-    with (
-        load(bundle.path, backend, threads, device) as model,
-        progress("Comparing with the source", 3 * len(cases)) as advance,
-        G_LOGGER.verbosity(G_LOGGER.CRITICAL),
-    ):
-        runner = BundleRunner(model, cases, advance)
-        feeds = [{CASE: np.array([index])} for index in range(len(cases))]
-        runs = Comparator.run([TruthRunner(truth, cases, advance), runner], data_loader=feeds)
-        results = []
-        # Strict, since Polygraphy passes a run that lacks steps.
-        for case, expected, actual in zip(cases, runs["source"], runs["bundle"], strict=True):
-            failure = runner.failures.get(case.name)
-            outputs = dict(expected.items()), dict(actual.items())
-            results.append(judge(case, *outputs, tolerance, failure))
-            advance(1)
-        if save is not None:
-            failed = [case for case, r in zip(cases, results, strict=True) if r.divergence]
-            save_replay(Path(save).expanduser(), bundle.manifest.model, (failed or cases)[0], truth)
-    return Report(backend=model.backend, tolerance=tolerance, problems=[], cases=results)
 
 
 def _differences(bundle: ModelSpec, source: ModelSpec) -> list[str]:

@@ -18,6 +18,7 @@ class Limits:
     max_chunk: int  # tokens of one row in a step
     step_tokens: int  # tokens of all rows in a step, which bounds the working memory
     step_cost: int  # a step's fixed cost in tokens: padding up to this beats a second step
+    draft_cost: float = 0.1  # one more token in a decode step, as a share of that step
     max_rows: int | None = None  # set where an engine's profile makes them hard limits
     max_step: int | None = None
 

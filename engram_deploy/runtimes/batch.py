@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from engram_deploy.errors import BackendError, InputError
+from engram_deploy.host_tables import HostTables
 from engram_deploy.manifest import HASH_ROWS, LOGITS, Decoder
 from engram_deploy.runtimes.backend import Backend
 from engram_deploy.runtimes.inputs import Rows, checked_rows, row_lengths, whole_number
@@ -24,7 +25,14 @@ class Batch:
     them is never read. That is why rewinding, and undoing a failed feed, only shorten a list.
     """
 
-    def __init__(self, backend: Backend, decoder: Decoder, rows: int, max_length: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        decoder: Decoder,
+        tables: HostTables | None,
+        rows: int,
+        max_length: int,
+    ) -> None:
         self.max_length = max_length
         self._spec = decoder.spec
         self._limits = backend.limits
@@ -32,7 +40,7 @@ class Batch:
         if not decoder.spec.causal:  # later tokens change earlier ones: no chunks, no padding
             self._limits = dataclasses.replace(backend.limits, max_chunk=max_length, step_cost=0)
         state = backend.allocate(rows, decoder.capacity or max_length)
-        self._stepper, self._closed = Stepper(decoder.spec, state), False
+        self._stepper, self._closed = Stepper(decoder.spec, state, tables), False
         self._histories: list[list[int]] = [[] for _ in range(rows)]
         self._lock = threading.Lock()
 

@@ -18,7 +18,6 @@ _DTYPES: dict[str, np.dtype] = {"fp32": np.dtype(np.float32), "fp16": np.dtype(n
 
 class CpuBackend:
     name = "cpu"
-    limits = Limits(max_chunk=256, step_tokens=512, step_cost=16)
 
     def __init__(self, bundle: Bundle, threads: int | None) -> None:
         if bundle.manifest.options.precision == "bf16":
@@ -26,7 +25,10 @@ class CpuBackend:
                 "ONNX Runtime has no bf16 kernels for the CPU. Run this bundle on a GPU, or export "
                 "in fp32 or fp16."
             )
-        self._states = bundle.manifest.model.states
+        self._states, made = bundle.manifest.model.states, bundle.manifest.options
+        # An fp32 step waits for memory, and has arithmetic to spare. An integer one has little.
+        draft_cost = 0.3 if made.rounds_inputs else 0.1
+        self.limits = Limits(max_chunk=256, step_tokens=512, step_cost=16, draft_cost=draft_cost)
         options = session_options(threads)
         options.enable_mem_reuse = False  # 5% faster on small models; memory is still pooled
         self._session = open_session(

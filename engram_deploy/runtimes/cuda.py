@@ -12,7 +12,7 @@ import onnxruntime as ort
 from engram_deploy.bundle import Bundle
 from engram_deploy.errors import BackendError, listing
 from engram_deploy.gpu import Device
-from engram_deploy.manifest import CUDA_GRAPH_FILE, PORTABLE_GRAPH_FILE
+from engram_deploy.manifest import CUDA_GRAPH_FILE, PORTABLE_GRAPH_FILE, WEIGHTS_FILE
 from engram_deploy.runtimes.backend import Limits
 from engram_deploy.runtimes.device_state import Binding, DeviceState
 from engram_deploy.runtimes.ort_session import open_session, run_bound, session_options
@@ -34,6 +34,7 @@ class CudaBackend:
     limits = Limits(max_chunk=256, step_tokens=2048, step_cost=256)
 
     def __init__(self, bundle: Bundle, device: Device, threads: int | None) -> None:
+        device.check_holds(bundle.manifest.files[WEIGHTS_FILE].size)
         self._device, self._states = device, bundle.manifest.model.states
         self._graph_ids = itertools.count(1)  # never reused, so a stale graph is never replayed
         graph = bundle.graph(CUDA_GRAPH_FILE, PORTABLE_GRAPH_FILE)

@@ -1,5 +1,6 @@
 """Checks on what callers pass in. The graph itself would take an id of -1 without a word."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,6 +74,15 @@ def checked_rectangle(rows: Rows, vocab_size: int, max_length: int) -> list[list
     if len(set(row_lengths(rows))) > 1:
         raise InputError("This call needs rows of one length. Give ragged rows one at a time.")
     return checked_prompts(rows, vocab_size, max_length)
+
+
+def parse_ids(text: str, origin: str) -> list[int]:
+    """Takes ids as Python, NumPy or `generate` prints them."""
+    words = re.findall(r"[^,\s]+", text.strip().removeprefix("[").removesuffix("]"))
+    for word in words:
+        if not re.fullmatch(r"-?[0-9]{1,19}", word):
+            raise InputError(f"{origin} takes integers separated by commas, not {word!r:.40}.")
+    return [int(word) for word in words]
 
 
 def _is_sequence(value: Any) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from engram_deploy.bundle import Bundle, PathLike
 from engram_deploy.errors import InputError, listing
+from engram_deploy.host_tables import open_host_tables
 from engram_deploy.manifest import LOGITS, Decoder, Traced
 from engram_deploy.options import BackendName
 from engram_deploy.runtimes.backend import Backend
@@ -61,12 +62,23 @@ class Model:
         self.stop_ids = bundle.manifest.text.stop_ids
         self.rows_at_once = min(_ROWS_AT_ONCE, backend.limits.max_rows or _ROWS_AT_ONCE)
         self.codec = open_codec(bundle)  # now: a later export may replace the folder
+        self._tables = open_host_tables(bundle)
         self._backend: Backend | None = backend
         self._batches: weakref.WeakSet[Batch] = weakref.WeakSet()
 
     @property
     def spec(self) -> ModelSpec:
         return self._decoder().spec
+
+    @property
+    def speculates(self) -> bool:
+        """Whether `generate` guesses ahead by default.
+
+        A wider step adds up in another order. In fp32 that is lost in the sixth digit, but fp16 and
+        int8 round it up to differences that can change a greedy choice.
+        """
+        options = self.bundle.manifest.options
+        return options.precision == "fp32" and not options.rounds_inputs
 
     def logits(self, input_ids: Rows = None, **inputs: Any) -> np.ndarray:
         """`[B, T]` ids to `[B, T, vocab]` logits. Keeps no state.
@@ -136,11 +148,14 @@ class Model:
         repetition_penalty: float = 1.0,
         seed: int | None = None,
         stop_ids: Iterable[int] | None = None,
+        speculate: bool | None = None,
     ) -> Iterator[tuple[int, int]]:
         """Yields `(prompt's index, new id)` as ids are made. A stop id is a prompt's last.
 
         Greedy unless `temperature`, `top_k`, `top_p` or `seed` is set. `stop_ids` replace the
         model's end-of-text ids. `max_new_tokens` defaults to 128, or to what the context leaves.
+        `speculate` checks guessed tokens in bulk where the text repeats itself. It is on unless
+        that would change the output: see `speculates`.
         """
         self.check_causal()
         sampling = Sampling(temperature, top_k, top_p, repetition_penalty, seed)
@@ -159,9 +174,12 @@ class Model:
                 f"room for {room:,} new ones, not {count:,}. Lower max_new_tokens or shorten it."
             )
 
+        guessing = self.speculates if speculate is None else speculate
+        cost = self._open().limits.draft_cost if guessing else None
+
         def tokens() -> Iterator[tuple[int, int]]:
             with self.open_batch(min(len(rows), self.rows_at_once), longest + count) as batch:
-                yield from generate_tokens(batch, rows, sampling.samplers(rows), count, stops)
+                yield from generate_tokens(batch, rows, sampling.samplers(rows), count, stops, cost)
 
         return tokens() if count else iter(())
 
@@ -189,7 +207,7 @@ class Model:
             batch.close()
         if self._backend is not None:
             self._backend.close()
-        self._backend = None
+        self._backend = self._tables = None
 
     def __enter__(self) -> Self:
         return self
@@ -199,7 +217,7 @@ class Model:
 
     def open_batch(self, rows: int, max_length: int) -> Batch:
         """For this package's use: `batch` without its checks, for one pass over any model."""
-        batch = Batch(self._open(), self._decoder(), rows, max_length)
+        batch = Batch(self._open(), self._decoder(), self._tables, rows, max_length)
         self._batches.add(batch)
         return batch
 

@@ -15,6 +15,8 @@ def session_options(threads: int | None) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = 4  # every failure is also raised, and is reported from there
+    # A TensorRT graph's quantised constants are then expanded once, and not at every step.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
     return options
 
 

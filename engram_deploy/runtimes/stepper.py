@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from engram_deploy.host_tables import HostTables
 from engram_deploy.manifest import (
     HASH_ROWS,
     INPUT_IDS,
@@ -12,6 +13,7 @@ from engram_deploy.manifest import (
     LOGITS,
     PAST_LENGTHS,
     RECENT_IDS,
+    TABLE_ROWS,
 )
 from engram_deploy.runtimes.backend import Call, Port, State
 from engram_deploy.spec import ModelSpec
@@ -21,8 +23,8 @@ _KEPT_CALLS = 32
 
 
 class Stepper:
-    def __init__(self, spec: ModelSpec, state: State) -> None:
-        self._spec, self._state = spec, state
+    def __init__(self, spec: ModelSpec, state: State, tables: HostTables | None) -> None:
+        self._spec, self._state, self._tables = spec, state, tables
         self._recent = spec.engram.span - 1 if spec.engram else 0
         self._start = [spec.engram.pad_id] * self._recent if spec.engram else []
         self._calls: dict[tuple[range, int, bool, str], Call] = {}
@@ -50,15 +52,20 @@ class Stepper:
                 recent += self._start[len(history) :] + history[-count:]
         _fill(arrays[INPUT_IDS], ids)
         _fill(arrays[PAST_LENGTHS], list(map(len, histories)))
-        if count:
+        if self._tables:
+            window = np.array(recent, np.int64).reshape(len(rows), count), arrays[INPUT_IDS]
+            hashed = self._tables.hasher.rows(np.concatenate(window, axis=1))
+            self._tables.read(hashed, arrays[TABLE_ROWS])
+        elif count:
             _fill(arrays[RECENT_IDS], recent)
         if width > 1 and not every_position:
             _fill(arrays[LOGIT_POSITIONS], [max(len(chunk) - 1, 0) for chunk in chunks])
         call.run()
-        return arrays[output]
+        return hashed if self._tables and output == HASH_ROWS else arrays[output]
 
     def close(self) -> None:
         self._calls.clear()
+        self._tables = None
         self._state.close()
 
     def _bind(self, rows: range, width: int, every_position: bool, output: str) -> Call:
@@ -68,12 +75,18 @@ class Stepper:
             Port(PAST_LENGTHS, np.int64, (count,)),
             Port(LOGIT_POSITIONS, np.int64, (count, positions)),
         ]
-        if self._recent:
-            inputs.append(Port(RECENT_IDS, np.int64, (count, self._recent)))
         outputs = [Port(LOGITS, np.float32, (count, positions, spec.vocab_size), output == LOGITS)]
-        if spec.engram:
-            heads = len(spec.engram.layers) * spec.engram.heads
-            outputs.append(Port(HASH_ROWS, np.int64, (count, width, heads), output == HASH_ROWS))
+        if engram := spec.engram:
+            heads = len(engram.layers) * engram.heads
+            if self._tables:
+                inputs.append(Port(TABLE_ROWS, np.float32, (count, width, heads * engram.d_mem)))
+            else:
+                inputs += (
+                    [Port(RECENT_IDS, np.int64, (count, self._recent))] if self._recent else []
+                )
+                outputs.append(
+                    Port(HASH_ROWS, np.int64, (count, width, heads), output == HASH_ROWS)
+                )
         call = self._state.bind(rows, inputs, outputs, repeated=width <= _REPEATED_WIDTH)
         call.arrays[LOGIT_POSITIONS][:] = np.arange(positions)
         if width <= _REPEATED_WIDTH:

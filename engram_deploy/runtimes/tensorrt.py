@@ -25,6 +25,7 @@ class TensorRtBackend:
         if record.target not in (engines.ANY_RTX_GPU, str(device)):
             problem = f"was built for {record.target}, and this is {device}"
             raise engines.needs_rebuild(bundle, record.library, problem)
+        device.check_holds(record.file.size)
         self.limits = Limits(
             max_chunk=record.max_chunk,
             step_tokens=record.max_batch * record.max_chunk,

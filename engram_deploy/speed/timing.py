@@ -15,7 +15,7 @@ from engram_deploy.runtimes import Model
 from engram_deploy.spec import Frozen
 from engram_deploy.terminal import progress
 
-_SETTLE_SECONDS = 0.1  # lets the last contender's idle threads stop spinning
+SETTLE_SECONDS = 0.1  # lets the last contender's idle threads stop spinning
 
 
 class Contender(Protocol):
@@ -54,18 +54,26 @@ class Workload:
 
 
 class Rate(Frozen):
-    """Tokens a second, over the rounds."""
+    """Tokens a second, or a ratio of two such rates, over the rounds."""
 
     median: float
     low: float
     high: float
+    rounds: list[float]
 
     @classmethod
     def of(cls, samples: list[float]) -> "Rate":
-        return cls(median=statistics.median(samples), low=min(samples), high=max(samples))
+        return cls(
+            median=statistics.median(samples), low=min(samples), high=max(samples), rounds=samples
+        )
+
+    def over(self, other: "Rate") -> "Rate":
+        """Round by round, so that a slow spell of the machine cancels out."""
+        return Rate.of([a / b for a, b in zip(self.rounds, other.rounds, strict=True)])
 
     def __str__(self) -> str:
-        return f"{self.median:,.0f} ({self.low:,.0f} to {self.high:,.0f})"
+        style = ",.0f" if self.median >= 20 else ".2f"
+        return f"{self.median:{style}} ({self.low:{style}} to {self.high:{style}})"
 
 
 class Speed(Frozen):
@@ -79,7 +87,7 @@ def run_once(contender: Contender, ids: np.ndarray, prompt: int) -> tuple[float,
     rows, length = ids.shape
     steps = [np.ascontiguousarray(ids[:, i : i + 1]) for i in range(prompt, length)]
     contender.start(rows, length)
-    time.sleep(_SETTLE_SECONDS)
+    time.sleep(SETTLE_SECONDS)
     start = time.perf_counter()
     logits = contender.feed(np.ascontiguousarray(ids[:, :prompt]))
     middle = time.perf_counter()

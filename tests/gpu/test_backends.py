@@ -7,6 +7,7 @@ pytest.importorskip("onnx_ir")
 pytest.importorskip("polygraphy")
 
 import engram_deploy as ed
+from tests.hooked_models import Direct
 from tests.models import checkpoint, random_ids
 
 ROUTES = {
@@ -23,20 +24,28 @@ MODELS = {
 }
 
 
-def prepare(folder, device, route, model="conv", **options):
-    """Exports and builds, and returns the backend's name."""
+def library_for(device, route):
+    """The route's TensorRT library, if it needs one. Skips the test where that cannot run."""
+    if route.startswith("cuda"):
+        pytest.importorskip("onnxruntime")
+        return None
     library = "tensorrt-rtx" if route.endswith("rtx") else "tensorrt"
-    trt = pytest.importorskip(
-        "onnxruntime" if route.startswith("cuda") else library.replace("-", "_")
-    )
+    trt = pytest.importorskip(library.replace("-", "_"))
     if route.endswith("rtx") and not hasattr(trt.ComputeCapability, f"SM{device.capability}"):
         pytest.skip(f"TensorRT-RTX does not target {device}")
+    return library
+
+
+def built(bundle, library):
+    """Builds the engine, if any, and returns the backend's name."""
+    return "tensorrt" if library and ed.build_engine(bundle, library=library) else "cuda"
+
+
+def prepare(folder, device, route, model="conv", **options):
+    library = library_for(device, route)
     checkpoint(folder / "source", **MODELS[model])
     ed.export(folder / "source", folder / "bundle", verify=False, **ROUTES[route] | options)
-    if route.startswith("cuda"):
-        return "cuda"
-    ed.build_engine(folder / "bundle", library=library)
-    return "tensorrt"
+    return built(folder / "bundle", library)
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -46,6 +55,9 @@ def prepare(folder, device, route, model="conv", **options):
         *((model, {}) for model in MODELS),
         ("conv", {"precision": "fp16"}),
         ("conv", {"precision": "bf16"}),
+        ("conv", {"precision": "fp16", "weights": "int4", "tables": "int8"}),
+        ("conv", {"weights": "int8", "tables": "int4"}),
+        ("conv", {"tables_on": "host", "hash": None}),
     ],
     ids=str,
 )
@@ -61,3 +73,11 @@ def test_threads_generate_what_the_cpu_does(tmp_path, device, route):
     with ed.load(tmp_path / "bundle", backend) as model, ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda prompt: model.generate([prompt], 40)[0], prompts))
     assert together == ed.load(tmp_path / "bundle", "cpu").generate(prompts, 40)
+
+
+@pytest.mark.parametrize("route", ["cuda", "tensorrt", "tensorrt-rtx"])
+def test_a_traced_module(tmp_path, device, route):
+    library, module = library_for(device, route), Direct(lambda h: (h, h.mean(1)))
+    ed.export_module(module, random_ids(1, 4), tmp_path / "bundle", **ROUTES[route])
+    report = ed.verify(tmp_path / "bundle", module, backend=built(tmp_path / "bundle", library))
+    assert report.passed, str(report)

@@ -54,8 +54,11 @@ class HostDriver:
     def _handle(self, *arguments):
         return SUCCESS, next(self._handles)
 
-    _cuDeviceGet = _cuDevicePrimaryCtxRetain = _cuStreamCreate = _cuDeviceTotalMem = _handle
+    _cuDeviceGet = _cuDevicePrimaryCtxRetain = _cuStreamCreate = _handle
     _cuModuleLoadData = _cuModuleGetFunction = _handle
+
+    def _cuDeviceTotalMem(self, device):
+        return SUCCESS, self.memory_limit
 
     def _cuDeviceGetCount(self):
         return SUCCESS, 2

@@ -6,6 +6,7 @@ import shutil
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 
 pytest.importorskip("tensorrt_rtx")
@@ -17,6 +18,7 @@ from engram_deploy.doctor import diagnose
 from engram_deploy.gpu import device, gpu_problem, open_device
 from engram_deploy.plugins.kernel import HashKernel
 from engram_deploy.runtimes import cuda, ort_session
+from tests.hooked_models import Direct
 from tests.models import assert_close, checkpoint, logits_of, random_ids
 from tests.runtimes.host_gpu import Checked, HostDriver, HostTensorRt
 from tests.runtimes.test_batch import ACTIONS, play
@@ -218,3 +220,31 @@ def test_a_bundle_without_its_engine_says_to_build(built, tmp_path):
     shutil.rmtree(copy_of(built.bundle, tmp_path) / "engines")
     with pytest.raises(ed.BackendError, match=r"engram-deploy build.*No NVIDIA GPU"):
         ed.load(tmp_path / "copy", "tensorrt")
+
+
+def test_host_tables_reach_the_device_with_the_ids(gpu, small, tmp_path, monkeypatch):
+    options = {"target": "tensorrt", "tables": "int8", "tables_on": "host", "verify": False}
+    bundle = ed.export(small.source, tmp_path / "b", **options).path
+    ed.build_engine(bundle, library="tensorrt-rtx", max_chunk=24)
+    stand_in_for("tensorrt-rtx", bundle, gpu, monkeypatch)
+    ids = random_ids(2, 40)
+    for backend in "cuda", "tensorrt":
+        assert_close(ed.load(bundle, backend).logits(ids), ed.load(bundle, "cpu").logits(ids))
+
+
+def test_a_traced_bundle_runs_behind_both_backends(gpu, tmp_path, monkeypatch):
+    module = Direct(lambda h: (h, h.mean(1)))
+    ed.export_module(module, torch.tensor([[1, 2]]), tmp_path / "b", target="tensorrt")
+    ed.build_engine(tmp_path / "b", library="tensorrt-rtx")
+    stand_in_for("tensorrt-rtx", tmp_path / "b", gpu, monkeypatch)
+    for backend in "cuda", "tensorrt":
+        assert ed.verify(tmp_path / "b", module, backend=backend).passed
+    assert not gpu.memory
+
+
+def test_weights_larger_than_the_gpu_are_refused_before_loading(served, gpu):
+    gpu.memory_limit = 1000
+    open_device.cache_clear()
+    with pytest.raises(ed.BackendError, match="--tables-on host"):
+        ed.load(*served)
+    assert not gpu.calls["cuMemAlloc"]
