@@ -76,7 +76,7 @@ def run_benchmarks(work: Path) -> list[Outcome]:
             continue
         first = next(iter(speeds))
         for name, speed in speeds.items():
-            ratio = speed.decode.median / speeds[first].decode.median
+            ratio = speed.decode.over(speeds[first].decode).median
             detail = (
                 f"prefill {speed.prefill}, decode {speed.decode} tokens a second; decode is "
                 f"{ratio:.1f} times {first}, whose last logits differ by {speed.difference:.0e}"

@@ -19,6 +19,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     # 26M dense weights and upstream's default Engram: a step is bound by memory bandwidth.
     "dna": _COMMON | {"vocab_size": 9, "dim": 512, "n_layers": 8, "hidden_dim": 1408, "engram": {}},
 }
+CONFIGS["dna-bare"] = CONFIGS["dna"] | {"engram": None}
 
 
 def checkpoint(name: str, work: Path) -> Path:

@@ -1,0 +1,50 @@
+"""Runs the CPU benchmarks, prints a report in Markdown, and draws the README's chart."""
+
+import argparse
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks.adapter import adapter
+from benchmarks.chart import chart
+from benchmarks.decode import decode
+from benchmarks.peers import peers
+from benchmarks.run import Run
+from benchmarks.scaling import export_cost, scaling
+from benchmarks.sizes import engines, quantization
+
+PARTS = {
+    p.__name__: p for p in (decode, peers, adapter, quantization, engines, export_cost, scaling)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--work", type=Path, default=Path("out/bench"), help="needs 40 GB")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--fasta", type=Path, help="a genome, to train the example model on")
+    parser.add_argument("--chart", type=Path, help="default: speed.svg in the work folder")
+    given = parser.parse_args()
+    if unknown := set(given.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}")
+    run = Run(given.work.absolute(), given.threads, given.rounds, given.fasta)
+    run.work.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(run.threads)
+    machine = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
+    method = f"{run.threads} threads, {machine}; median (range) of {run.rounds} rounds"
+    run.say(f"{method}. torch {version('torch')}.")
+    for name in given.parts or PARTS:
+        run.say(f"## {name}")
+        PARTS[name](run)
+    (run.work / "report.md").write_text("\n".join(run.report), encoding="utf-8")
+    if run.bars:
+        drawn = chart(run.bars, f"Decode, tokens a second, at batch 1. {method}.")
+        (given.chart or run.work / "speed.svg").write_text(drawn, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Teacher-forced prefill and decode through `batch.feed`, beside PyTorch and the stock export."""
+
+import numpy as np
+import torch
+
+from benchmarks.models import checkpoint
+from benchmarks.run import Run
+from benchmarks.stock import StockContender, stock_export
+from engram_deploy.checkpoints import Checkpoint, read_checkpoint
+from engram_deploy.speed.eager import EagerContender
+from engram_deploy.speed.timing import BundleContender, Contender, Workload, race
+
+OURS, EAGER, STOCK = "engram-deploy fp32", "PyTorch eager", "stock ONNX export"
+HOST, BARE, LIMIT = "engram-deploy fp32, host tables", "without Engram", "reading the dense weights"
+
+
+class Reader:
+    """Reads as many bytes as the dense weights take, once a step, and does nothing else."""
+
+    def __init__(self, source: Checkpoint) -> None:
+        dense = sum(t.numel() for name, t in source.tensors.items() if "embedding" not in name)
+        self.values, self._vocab_size = torch.rand(dense), source.spec.vocab_size
+
+    def start(self, rows: int, length: int) -> None:
+        pass
+
+    def feed(self, ids: np.ndarray) -> np.ndarray:
+        return np.full((len(ids), self._vocab_size), float(self.values.sum()))
+
+
+def decode(run: Run) -> None:
+    for name, rows in ("music", 1), ("dna", 1), ("dna", 8):
+        folder = checkpoint(name, run.work)
+        source, stock = read_checkpoint(folder), run.work / "stock" / name / "model.onnx"
+        if not stock.exists():
+            stock_export(source.reference(), stock)
+        contenders: dict[str, Contender] = {OURS: BundleContender(run.load(folder))}
+        if detailed := (name, rows) == ("dna", 1):
+            contenders[HOST] = BundleContender(run.load(folder, tables_on="host"))
+            contenders[LIMIT] = reader = Reader(source)
+            contenders[BARE] = BundleContender(run.load(checkpoint("dna-bare", run.work)))
+        contenders[STOCK] = StockContender(stock, 0, run.threads)
+        contenders[EAGER] = EagerContender(source.reference(), run.threads)
+        for weights in "int8", "int4":
+            contenders[f"engram-deploy {weights}"] = BundleContender(
+                run.load(folder, weights=weights)
+            )
+        speeds = race(contenders, Workload(rows), source.spec.vocab_size, run.rounds)
+        shown = {label: speed for label, speed in speeds.items() if label not in (BARE, LIMIT)}
+        run.table(
+            f"`{name}`, batch {rows}, tokens a second:",
+            ["", "Prefill", "Decode", "Decode over eager", "Decode over stock", "Logits differ by"],
+            [
+                (
+                    label,
+                    s.prefill,
+                    s.decode,
+                    *(s.decode.over(speeds[b].decode) for b in (EAGER, STOCK)),
+                    f"{s.difference:.0e}",
+                )
+                for label, s in shown.items()
+            ],
+        )
+        if rows == 1:
+            run.bars[f"{name}, with Engram"] = {k: s.decode for k, s in shown.items() if k != HOST}
+        if detailed:
+            ours, limit = speeds[OURS].decode, speeds[LIMIT].decode
+            run.say(
+                f"Reading the dense weights alone allows {limit} steps a second, or "
+                f"{limit.median * reader.values.nbytes / 1e9:.0f} GB/s. fp32 decode reaches "
+                f"{ours.over(limit)} of that. Engram takes "
+                f"{1 - ours.over(speeds[BARE].decode).median:.0%} of a step. Host tables decode at "
+                f"{speeds[HOST].decode.over(ours)} times the speed of device tables."
+            )

@@ -1,0 +1,98 @@
+"""What the parts of one benchmark run share: settings, files made once, and the report."""
+
+import json
+import subprocess
+import sys
+import venv
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import engram_deploy as ed
+from engram_deploy.bundle import Bundle
+from engram_deploy.speed.timing import Rate
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass
+class Run:
+    work: Path
+    threads: int
+    rounds: int
+    fasta: Path | None
+    report: list[str] = field(default_factory=list)
+    bars: dict[str, dict[str, Rate]] = field(default_factory=dict)  # for the chart, by panel
+    _exported: set[Path] = field(default_factory=set)
+
+    def bundle(self, source: Path | str, **options: Any) -> Bundle:
+        """Exported once in a run, and never taken from an earlier one."""
+        label = "-".join(
+            [Path(source).name, *(f"{k}={Path(str(v)).name}" for k, v in options.items())]
+        )
+        path = self.work / "bundles" / label
+        if path not in self._exported:
+            ed.export(source, path, verify=False, **options)
+            self._exported.add(path)
+        return Bundle.open(path)
+
+    def load(self, source: Path | str, **options: Any) -> ed.Model:
+        return ed.load(self.bundle(source, **options).path, "cpu", self.threads)
+
+    def environment(self, name: str, *requirements: str) -> Path:
+        """The Python of a peer's own environment, whose libraries would clash with ours."""
+        folder = self.work / "environments" / name
+        python, ready = folder / "bin" / "python", folder / "ready"
+        if not ready.exists():
+            venv.create(folder, with_pip=True)
+            install = [str(python), "-m", "pip", "install", "--quiet", "torch==2.13.0"]
+            subprocess.run([*install, *requirements], check=True, stdout=sys.stderr)
+            ready.touch()
+        return python
+
+    def say(self, text: str) -> None:
+        self.report.append(text + "\n")
+        print(text + "\n", flush=True)
+
+    def table(self, title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        lines = [
+            "| " + " | ".join(map(str, row)) + " |"
+            for row in (header, ["---"] * len(header), *rows)
+        ]
+        self.say("\n".join([f"{title}\n", *lines]))
+
+
+class Worker:
+    """A script of `workers/` in another environment. It answers each JSON line with one."""
+
+    def __init__(self, python: Path, script: str, *arguments: object) -> None:
+        command = [
+            str(python),
+            str(Path(__file__).parent / "workers" / script),
+            *map(str, arguments),
+        ]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def ask(self, **request: Any) -> Any:
+        assert self._process.stdin and self._process.stdout
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline()):
+            raise RuntimeError(f"{self._process.args!r} stopped without an answer.")
+        return json.loads(answer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._process.communicate()
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.{0 if size > 1e7 else 1}f} MB"
+
+
+def folder_size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())
