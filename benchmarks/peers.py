@@ -48,8 +48,10 @@ def peers(run: Run) -> None:
         for kind, rows in prompts.items():
             decode, whole = _race(run, field, rows, gguf if kind == "ordinary" else {})
             table = [
-                (name, megabytes(peer.size), divergences.get(name, ""), decode[name])
-                + tuple(rates[name].over(rates[peer.rival]) for rates in (decode, whole))
+                (
+                    *(name, megabytes(peer.size), divergences.get(name, ""), decode[name]),
+                    *(rates[name].over(rates[peer.rival]) for rates in (decode, whole)),
+                )
                 for name, peer in field.items()
             ]
             for label, path in gguf.items():

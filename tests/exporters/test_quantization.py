@@ -162,21 +162,29 @@ def test_an_exact_bundle_is_checked_on_a_sample_too(small):
     )
 
 
-def test_they_build_and_the_tables_stay_small_in_the_engine(tmp_path):
+@pytest.mark.parametrize(
+    ("options", "row_bytes"),
+    [
+        ({"tables": "int8", "tables_on": "host"}, 0),
+        ({"tables": "int4", "weights": "int8"}, 32 + 4),
+        ({"tables": "int8", "weights": "int4", "precision": "fp16"}, 63 + 4),
+        ({"tables": "fp16", "weights": "int4", "precision": "bf16"}, 2 * 63),
+    ],
+)
+def test_they_build_and_the_tables_stay_small_in_the_engine(tmp_path, options, row_bytes):
     pytest.importorskip("tensorrt_rtx")
-    engram = {"d_mem": 63, "table_size_targets": dict.fromkeys("235", 16000)}
-    model = checkpoint(tmp_path / "source", engram, dim=64, vocab_size=300)
-    tables = sum(4 * layer.embedding.emb.weight.numel() for layer in model.engrams.values())
 
-    def size(**options):
-        ed.export(tmp_path / "source", tmp_path / "b", target="tensorrt", verify=False, **options)
-        return ed.build_engine(tmp_path / "b", library="tensorrt-rtx").record.file.size / tables
+    def rows_and_size(target):
+        engram = {"d_mem": 63, "table_size_targets": dict.fromkeys("235", target)}
+        model = checkpoint(tmp_path / str(target), engram, dim=64, vocab_size=300)
+        ed.export(
+            tmp_path / str(target), tmp_path / "b", target="tensorrt", verify=False, **options
+        )
+        size = ed.build_engine(tmp_path / "b", library="tensorrt-rtx").record.file.size
+        return np.array([sum(len(e.embedding.emb.weight) for e in model.engrams.values()), size])
 
-    rest = size(tables="int8", tables_on="host")
-    assert rest < 0.2
-    assert size(tables="int4", weights="int8") - rest == pytest.approx(0.14, abs=0.07)
-    assert size(tables="int8", weights="int4", precision="fp16") - rest < 0.3
-    assert size(tables="fp16", weights="int4", precision="bf16") - rest < 0.55
+    more_rows, more_bytes = rows_and_size(16000) - rows_and_size(4000)
+    assert more_bytes / more_rows == pytest.approx(row_bytes, abs=1)
 
 
 @pytest.mark.parametrize(
