@@ -92,7 +92,7 @@ def _field(run: Run, source: Checkpoint, workers: ExitStack) -> dict[str, Peer]:
     reference, stock = source.reference(), run.work / "stock" / "smol" / "model.onnx"
     if not stock.exists():
         stock_export(reference, stock)
-    weights = sum(weight.nbytes for weight in reference.parameters())
+    weights = 4 * sum(tensor.numel() for tensor in source.tensors.values())
     baselines: list[tuple[str, int, Contender]] = [
         ("stock ONNX export", folder_size(stock.parent), StockContender(stock, 0, run.threads)),
         ("PyTorch eager", weights, EagerContender(reference, run.threads)),
