@@ -11,12 +11,14 @@ from benchmarks.adapter import adapter
 from benchmarks.chart import chart
 from benchmarks.decode import decode
 from benchmarks.peers import peers
+from benchmarks.precision import precision
 from benchmarks.run import Run
 from benchmarks.scaling import export_cost, scaling
 from benchmarks.sizes import engines, quantization
 
 PARTS = {
-    p.__name__: p for p in (decode, peers, adapter, quantization, engines, export_cost, scaling)
+    p.__name__: p
+    for p in (decode, peers, adapter, precision, quantization, engines, export_cost, scaling)
 }
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 from polygraphy.comparator import RunResults
 from polygraphy.json import save_json
 
@@ -17,7 +18,7 @@ from engram_deploy.parity.truth import Outputs, Truth
 from engram_deploy.shapes import size_of
 
 INPUTS_FILE, OUTPUTS_FILE = "inputs.json", "outputs.json"
-_DTYPES = {"fp32": np.float32, "fp16": np.float16}
+_DTYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ir.DataType.BFLOAT16.numpy()}
 
 
 def graph_inputs(
@@ -38,8 +39,6 @@ def graph_inputs(
     elif engram and engram.span > 1:
         feed[manifest.RECENT_IDS] = np.full((1, engram.span - 1), engram.pad_id)
     for state in decoder.states:
-        if state.dtype not in _DTYPES:
-            raise InputError(f"Polygraphy's files cannot hold {state.dtype} state.")
         shape = state.shape(1, decoder.capacity or len(ids))
         feed[state.input] = np.zeros(shape, _DTYPES[state.dtype])
     return feed
@@ -67,6 +66,8 @@ def _one_call(bundle: Bundle, case: Case, truth: Truth) -> tuple[Outputs, Output
 
 
 def save_replay(folder: Path, bundle: Bundle, case: Case, truth: Truth) -> None:
+    if bundle.manifest.options.precision == "bf16":
+        raise InputError("Polygraphy's files cannot hold bf16 state.")
     inputs, outputs = _one_call(bundle, case, truth)
     results = RunResults()
     results.add([outputs], runner_name="source")

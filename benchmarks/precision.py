@@ -1,0 +1,47 @@
+"""The error of each precision, in the terms in which `verify` sets its tolerances."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx.reference import ReferenceEvaluator
+
+from benchmarks.models import checkpoint
+from benchmarks.run import SMOL, Run
+from engram_deploy.bundle import Bundle
+from engram_deploy.checkpoints import read_checkpoint
+from engram_deploy.manifest import LOGITS, Decoder
+from engram_deploy.parity.comparison import typical_error
+from engram_deploy.parity.replay import graph_inputs
+
+_LENGTH = 256
+
+
+def precision(run: Run) -> None:
+    rows = []
+    sources: list[Path | str] = [checkpoint("music", run.work), checkpoint("dna", run.work), SMOL]
+    for source in sources:
+        reference = read_checkpoint(source).reference()
+        ids = np.random.default_rng(0).integers(reference.spec.vocab_size, size=_LENGTH)
+        truth = reference(torch.tensor(ids[None]))[0].numpy()
+        found = {
+            f"{kind}, `cpu`": run.load(source, precision=kind).logits([ids])[0]
+            for kind in ("fp32", "fp16")
+        }
+        for kind in "fp16", "bf16":
+            bundle = run.bundle(source, target="tensorrt", precision=kind, max_length=_LENGTH)
+            found[f"{kind}, evaluator"] = _evaluated(bundle, ids)
+        for name, logits in found.items():
+            worst = np.abs(logits - truth).max() / np.sqrt(np.square(truth).mean())
+            rows.append(
+                (Path(source).name, name, f"{typical_error(truth, logits):.1e}", f"{worst:.1e}")
+            )
+    run.table(f"On {_LENGTH} random ids:", ["Model", "Run", "90% of positions", "Worst"], rows)
+
+
+def _evaluated(bundle: Bundle, ids: np.ndarray) -> np.ndarray:
+    """ONNX's reference evaluator has bf16, and rounds after every operator."""
+    assert isinstance(decoder := bundle.manifest.model, Decoder)
+    evaluator = ReferenceEvaluator(onnx.load(bundle.graph()))
+    return np.asarray(list(evaluator.run([LOGITS], graph_inputs(decoder, ids)))[0])[0]
