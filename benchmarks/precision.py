@@ -42,6 +42,12 @@ def precision(run: Run) -> None:
 
 def _evaluated(bundle: Bundle, ids: np.ndarray) -> np.ndarray:
     """ONNX's reference evaluator has bf16, and rounds after every operator."""
-    assert isinstance(decoder := bundle.manifest.model, Decoder)
-    evaluator = ReferenceEvaluator(onnx.load(bundle.graph()))
-    return np.asarray(list(evaluator.run([LOGITS], graph_inputs(decoder, ids)))[0])[0]
+    decoder = bundle.manifest.model
+    assert isinstance(decoder, Decoder)
+    model = onnx.load(bundle.graph())
+    for node in model.graph.node:
+        if node.op_type == "Attention":  # or NumPy adds up the softmax in bf16, term by term
+            wide = onnx.helper.make_attribute("softmax_precision", onnx.TensorProto.FLOAT)
+            node.attribute.append(wide)
+    (logits,) = ReferenceEvaluator(model).run([LOGITS], graph_inputs(decoder, ids))
+    return np.asarray(logits)[0]

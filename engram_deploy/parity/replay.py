@@ -18,7 +18,7 @@ from engram_deploy.parity.truth import Outputs, Truth
 from engram_deploy.shapes import size_of
 
 INPUTS_FILE, OUTPUTS_FILE = "inputs.json", "outputs.json"
-_DTYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ir.DataType.BFLOAT16.numpy()}
+_DTYPES = {"fp32": ir.DataType.FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
 
 def graph_inputs(
@@ -40,7 +40,7 @@ def graph_inputs(
         feed[manifest.RECENT_IDS] = np.full((1, engram.span - 1), engram.pad_id)
     for state in decoder.states:
         shape = state.shape(1, decoder.capacity or len(ids))
-        feed[state.input] = np.zeros(shape, _DTYPES[state.dtype])
+        feed[state.input] = np.zeros(shape, _DTYPES[state.dtype].numpy())
     return feed
 
 
