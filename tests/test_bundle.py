@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import engram_deploy as ed
@@ -14,6 +15,13 @@ def test_every_released_format_still_opens(version):
     bundle = DATA / f"bundles/format-{version}"
     assert ed.verify(bundle, expected=bundle.with_suffix(".npz"), backend="cpu").passed
     assert ed.load(bundle, "cpu").encode("CAT") == [1, 0, 3]
+
+
+def test_a_released_table_file_is_still_read_the_same():
+    bundle = DATA / "bundles/format-1-host-int4"
+    recorded = np.load(bundle.with_suffix(".npz"))
+    logits = ed.load(bundle, "cpu").logits(recorded["input_ids"])
+    np.testing.assert_allclose(logits, recorded["logits"], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "model.onnx", "model.onnx.data"])
