@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.adapter import adapter
 from benchmarks.chart import chart
-from benchmarks.decode import decode
+from benchmarks.decode import decode, step
 from benchmarks.peers import peers
 from benchmarks.precision import precision
 from benchmarks.run import Run
@@ -18,7 +18,7 @@ from benchmarks.sizes import engines, quantization
 
 PARTS = {
     p.__name__: p
-    for p in (decode, peers, adapter, precision, quantization, engines, export_cost, scaling)
+    for p in (decode, step, peers, adapter, precision, quantization, engines, export_cost, scaling)
 }
 
 

@@ -11,7 +11,6 @@ from engram_deploy.speed.eager import EagerContender
 from engram_deploy.speed.timing import BundleContender, Contender, Workload, race
 
 OURS, EAGER, STOCK = "engram-deploy fp32", "PyTorch eager", "stock ONNX export"
-HOST, BARE, LIMIT = "engram-deploy fp32, host tables", "without Engram", "reading the dense weights"
 
 
 class Reader:
@@ -35,10 +34,6 @@ def decode(run: Run) -> None:
         if not stock.exists():
             stock_export(source.reference(), stock)
         contenders: dict[str, Contender] = {OURS: BundleContender(run.load(folder))}
-        if detailed := (name, rows) == ("dna", 1):
-            contenders[HOST] = BundleContender(run.load(folder, tables_on="host"))
-            contenders[LIMIT] = reader = Reader(source)
-            contenders[BARE] = BundleContender(run.load(checkpoint("dna-bare", run.work)))
         contenders[STOCK] = StockContender(stock, 0, run.threads)
         contenders[EAGER] = EagerContender(source.reference(), run.threads)
         for weights in "int8", "int4":
@@ -46,7 +41,6 @@ def decode(run: Run) -> None:
                 run.load(folder, weights=weights)
             )
         speeds = race(contenders, Workload(rows), source.spec.vocab_size, run.rounds)
-        shown = {label: speed for label, speed in speeds.items() if label not in (BARE, LIMIT)}
         run.table(
             f"`{name}`, batch {rows}, tokens a second:",
             ["", "Prefill", "Decode", "Decode over eager", "Decode over stock", "Logits differ by"],
@@ -58,17 +52,29 @@ def decode(run: Run) -> None:
                     *(s.decode.over(speeds[b].decode) for b in (EAGER, STOCK)),
                     f"{s.difference:.0e}",
                 )
-                for label, s in shown.items()
+                for label, s in speeds.items()
             ],
         )
         if rows == 1:
-            run.bars[f"{name}, with Engram"] = {k: s.decode for k, s in shown.items() if k != HOST}
-        if detailed:
-            ours, limit = speeds[OURS].decode, speeds[LIMIT].decode
-            run.say(
-                f"Reading the dense weights alone allows {limit} steps a second, or "
-                f"{limit.median * reader.values.nbytes / 1e9:.0f} GB/s. fp32 decode reaches "
-                f"{ours.over(limit)} of that. Engram takes "
-                f"{1 - ours.over(speeds[BARE].decode).median:.0%} of a step. Host tables decode at "
-                f"{speeds[HOST].decode.over(ours)} times the speed of device tables."
-            )
+            run.bars[f"{name}, with Engram"] = {label: s.decode for label, s in speeds.items()}
+
+
+def step(run: Run) -> None:
+    """Where a step of `dna` goes. These are differences of a few percent, and need more rounds."""
+    folder, rounds = checkpoint("dna", run.work), 5 * run.rounds
+    source = read_checkpoint(folder)
+    reader = Reader(source)
+    contenders: dict[str, Contender] = {
+        "ours": BundleContender(run.load(folder)),
+        "host": BundleContender(run.load(folder, tables_on="host")),
+        "limit": reader,
+        "bare": BundleContender(run.load(checkpoint("dna-bare", run.work))),
+    }
+    speeds = race(contenders, Workload(), source.spec.vocab_size, rounds)
+    ours, host, limit, bare = (speed.decode for speed in speeds.values())
+    run.say(
+        f"Over {rounds} rounds, reading the dense weights alone allows {limit} steps a second, or "
+        f"{limit.median * reader.values.nbytes / 1e9:.0f} GB/s. fp32 decode reaches "
+        f"{ours.over(limit)} of that. Engram takes {1 - ours.over(bare).median:.0%} of a step. "
+        f"Host tables decode at {host.over(ours)} times the speed of device tables."
+    )
