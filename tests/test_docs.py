@@ -1,0 +1,73 @@
+"""Runs the manual's examples, each page's blocks in order, in a folder of its own."""
+
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from engram_deploy import demo
+from engram_deploy.checkpoints import spec_from_config
+from engram_deploy.checkpoints.configs import parse_json
+from engram_deploy.pipeline import export
+from tests.hooked_models import modern_bert
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(sh|python|json)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+def write_genome(path, bases):
+    path.write_text(">made-up\n" + "".join(np.random.default_rng(0).choice(list("ACGT"), bases)))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
+def test_examples_run(cli, page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    names = {}
+    if page.parent != ROOT:  # the README's examples start from nothing
+        names["your_model"] = demo.save_random_checkpoint(demo.CONFIG, Path("checkpoint"))
+        names["module"] = modern_bert()
+        export("checkpoint", "bundle", verify=False)
+        write_genome(Path("genome.fasta"), 1000)
+    for language, code in blocks(page):
+        if language == "python":
+            exec(code, names)
+        elif language == "json":
+            assert spec_from_config(parse_json(code, page.name)).engram
+        else:
+            for line in filter(None, code.replace("\\\n", "").splitlines()):
+                program, *arguments = shlex.split(line, comments=True)
+                if program != "engram-deploy":
+                    subprocess.run([program, *arguments], check=True)
+                    continue
+                if arguments[0] == "build":
+                    pytest.importorskip("tensorrt_rtx")
+                result = cli(*arguments)
+                assert result.status == 0, f"{line}\n{result.err}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+        slugs = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in slugs, f"{name}#{anchor}"
+
+
+def test_the_training_example(tmp_path, capsys):
+    write_genome(tmp_path / "genome.fasta", 3000)
+    example = runpy.run_path(str(ROOT / "examples/train_dna.py"))
+    example["main"](tmp_path / "genome.fasta", tmp_path / "out", steps=5)
+    printed = capsys.readouterr().out
+    assert "Parity passed" in printed and "bits a base" in printed
