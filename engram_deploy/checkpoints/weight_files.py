@@ -139,6 +139,11 @@ def _read_torch(path: Path) -> Stored:
                 path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
             )
     except Exception as error:  # a damaged pickle can raise anything
+        if "unable to mmap" in str(error):  # torch maps it writable, which needs memory to match
+            raise CheckpointError(
+                f"PyTorch cannot map {path} ({error}). A checkpoint larger than this machine's "
+                "memory must be saved as safetensors."
+            ) from error
         pickled = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and pickled:
             raise CheckpointError(

@@ -171,6 +171,16 @@ def test_truncated_files(folder, state, name, save, kept):
         read_checkpoint(folder)
 
 
+def test_a_torch_file_too_large_to_map_is_not_called_damaged(folder, state, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise RuntimeError("unable to mmap 27018869541 bytes from file: Cannot allocate memory")
+
+    torch.save(state, folder / "model.pt")
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", refuse)
+    with pytest.raises(ed.CheckpointError, match="saved as safetensors"):
+        read_checkpoint(folder)
+
+
 def test_several_checkpoints_are_not_guessed_between(folder, state):
     for name in "best.pt", "last.pt":
         torch.save(state, folder / name)
