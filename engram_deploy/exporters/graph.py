@@ -16,7 +16,6 @@ OPSET = 24  # the first with TensorScatter
 IR_VERSION = 11
 
 FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
-DTYPES = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 TORCH_DTYPES = {
     FLOAT: torch.float32,
     ir.DataType.FLOAT16: torch.float16,

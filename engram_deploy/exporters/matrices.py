@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from engram_deploy.checkpoints import row_chunks
-from engram_deploy.exporters.graph import DTYPES, FLOAT, INT32, TORCH_DTYPES, Graph
+from engram_deploy.exporters.graph import FLOAT, INT32, TORCH_DTYPES, Graph
 from engram_deploy.host_tables import NIBBLES
+from engram_deploy.onnx_types import DTYPES
 from engram_deploy.quantization import Quantizer, Scheme
 
 

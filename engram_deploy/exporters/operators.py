@@ -9,8 +9,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from engram_deploy.exporters.graph import DTYPES, FLOAT, Graph
+from engram_deploy.exporters.graph import FLOAT, Graph
 from engram_deploy.exporters.matrices import FusedMatrices, Matrices
+from engram_deploy.onnx_types import DTYPES
 from engram_deploy.quantization import Quantizer
 from engram_deploy.spec import EngramSpec
 

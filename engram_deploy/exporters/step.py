@@ -5,8 +5,9 @@ from functools import cached_property
 import onnx_ir as ir
 
 from engram_deploy import manifest
-from engram_deploy.exporters.graph import DTYPES, INT64, Graph
+from engram_deploy.exporters.graph import INT64, Graph
 from engram_deploy.manifest import StateSpec
+from engram_deploy.onnx_types import DTYPES
 
 
 class Step:

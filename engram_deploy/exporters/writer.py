@@ -15,7 +15,7 @@ from engram_deploy.errors import ExportError, listing
 from engram_deploy.exporters.calibration import input_importance
 from engram_deploy.exporters.decoder import DecoderLowering
 from engram_deploy.exporters.dialects import dialects
-from engram_deploy.exporters.graph import DTYPES, TORCH_DTYPES, Graph
+from engram_deploy.exporters.graph import TORCH_DTYPES, Graph
 from engram_deploy.exporters.weight_file import WeightFile
 from engram_deploy.manifest import (
     IMPORTANCE_FILE,
@@ -28,6 +28,7 @@ from engram_deploy.manifest import (
     Traced,
     Verification,
 )
+from engram_deploy.onnx_types import DTYPES
 from engram_deploy.quantization import Quantizer, balanced
 from engram_deploy.spec import TextSpec
 from engram_deploy.terminal import progress

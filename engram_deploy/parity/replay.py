@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 from polygraphy.comparator import RunResults
 from polygraphy.json import save_json
 
@@ -13,12 +12,12 @@ from engram_deploy.bundle import Bundle
 from engram_deploy.errors import InputError
 from engram_deploy.host_tables import HostTables, open_host_tables
 from engram_deploy.manifest import Decoder
+from engram_deploy.onnx_types import DTYPES
 from engram_deploy.parity.cases import Case, at_once
 from engram_deploy.parity.truth import Outputs, Truth
 from engram_deploy.shapes import size_of
 
 INPUTS_FILE, OUTPUTS_FILE = "inputs.json", "outputs.json"
-_DTYPES = {"fp32": ir.DataType.FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
 
 def graph_inputs(
@@ -40,7 +39,7 @@ def graph_inputs(
         feed[manifest.RECENT_IDS] = np.full((1, engram.span - 1), engram.pad_id)
     for state in decoder.states:
         shape = state.shape(1, decoder.capacity or len(ids))
-        feed[state.input] = np.zeros(shape, _DTYPES[state.dtype].numpy())
+        feed[state.input] = np.zeros(shape, DTYPES[state.dtype].numpy())
     return feed
 
 
