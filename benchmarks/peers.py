@@ -98,7 +98,9 @@ def _field(run: Run, source: Checkpoint, workers: ExitStack) -> dict[str, Peer]:
         ("PyTorch eager", weights, EagerBenchmark(reference, run.threads)),
     ]
     for name, size, runner in baselines:
-        field[name] = Peer(f"{GENAI} fp32", size, partial(_greedy, runner, source.text.stop_ids))
+        field[name] = Peer(
+            f"{GENAI} fp32", size, partial(_greedy, runner, source.text.spec.stop_ids)
+        )
     return field
 
 

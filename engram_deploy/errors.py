@@ -19,7 +19,7 @@ REQUIREMENTS = {
     "tokenizers": "tokenizers>=0.22,<1",
     "export": (
         "huggingface-hub>=1.0,<3 onnx>=1.20,<2 onnx-ir>=1.2,<2 onnxscript>=0.7.2,<1 "
-        "polygraphy>=0.53.6,<1 safetensors>=0.6,<1 torch>=2.10,<3"
+        "polygraphy>=0.53.6,<1 safetensors>=0.6,<1 torch>=2.10,<3 transformers>=5,<6"
     ),
 }
 

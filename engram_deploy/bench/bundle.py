@@ -1,6 +1,6 @@
 """One bundle's speed and memory, optionally beside its source in PyTorch."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from engram_deploy.bench.timing import (
     BenchmarkRunner,
@@ -16,7 +16,7 @@ from engram_deploy.models.spec import Frozen
 from engram_deploy.runtimes import Model
 
 if TYPE_CHECKING:
-    from engram_deploy.checkpoints import ConfigLike, Source
+    from engram_deploy.checkpoints import Source
 
 OURS, EAGER = "engram-deploy", "PyTorch eager"
 
@@ -35,10 +35,10 @@ def bench(
     rounds: int,
     threads: int | None,
     source: "Source | None" = None,
-    config: "ConfigLike" = None,
-    adapter: str | None = None,
     device: int = 0,
+    **source_options: Any,
 ) -> BenchResult:
+    """`source_options` are those of `read_checkpoint`."""
     model.check_causal()
     if (length := workload.prompt_tokens + workload.new_tokens) > model.max_length:
         raise InputError(
@@ -54,7 +54,7 @@ def bench(
         from engram_deploy.bench.torch_gpu import gpu_baselines
         from engram_deploy.checkpoints import read_checkpoint
 
-        checkpoint = read_checkpoint(source, config, adapter)
+        checkpoint = read_checkpoint(source, max_length=model.max_length, **source_options)
         if checkpoint.spec != model.spec:
             raise InputError("The source is not the model in this bundle: their configs differ.")
         if model.backend == "cpu":

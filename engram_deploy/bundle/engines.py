@@ -3,7 +3,6 @@
 import hashlib
 import importlib
 import importlib.util
-import os
 import platform
 from pathlib import Path
 from types import ModuleType
@@ -11,8 +10,10 @@ from typing import get_args
 
 from pydantic import PositiveInt
 
-from engram_deploy.bundle import Bundle, record_file
+from engram_deploy.bundle import Bundle
+from engram_deploy.bundle.digests import matches
 from engram_deploy.bundle.manifest import ENGINES_FOLDER, GRAPH_FILE, WEIGHTS_FILE, FileRecord
+from engram_deploy.bundle.paths import user_cache
 from engram_deploy.errors import BackendError, BundleError, pip_install
 from engram_deploy.models.spec import Frozen
 from engram_deploy.options import Library
@@ -104,7 +105,7 @@ def check_loadable(bundle: Bundle, record: EngineRecord, version: str) -> None:
             raise needs_rebuild(
                 bundle, record.library, f"was built for {built}, and this is {here}"
             )
-    if record_file(engine_path(bundle, record.library)) != record.file:
+    if not matches(engine_path(bundle, record.library), record.file):
         raise needs_rebuild(bundle, record.library, "does not match its digest")
 
 
@@ -126,15 +127,10 @@ def needs_rebuild(bundle: Bundle, library: Library, problem: str) -> BundleError
 
 
 def built_here_marker(record: EngineRecord) -> Path:
-    """Exists if this user built the engine. It lies outside the bundle, which could forge it."""
-    return _user_cache("built-engines", record.file.sha256)
+    """Exists if this user built the engine."""
+    return user_cache("built-engines", record.file.sha256)
 
 
 def runtime_cache_path(record: EngineRecord, gpu: str) -> Path:
     """Where TensorRT-RTX's compiled kernels are kept. They are code, so no bundle brings them."""
-    return _user_cache("runtime-caches", f"{record.file.sha256} {gpu}")
-
-
-def _user_cache(folder: str, key: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "engram-deploy" / folder / hashlib.sha256(key.encode()).hexdigest()
+    return user_cache("runtime-caches", f"{record.file.sha256} {gpu}")

@@ -2,7 +2,6 @@
 
 import mmap
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 
@@ -27,7 +26,9 @@ def record_type(kind: Precision | TableType, width: int) -> np.dtype:
 
 
 class HostTables:
-    def __init__(self, path: Path, spec: EngramSpec, kind: Precision | TableType) -> None:
+    def __init__(self, bundle: Bundle, spec: EngramSpec) -> None:
+        path, kind = bundle.path / TABLES_FILE, bundle.manifest.options.table_type
+        self._file = bundle.mapped(TABLES_FILE)
         self.hasher, self._kind, self._width = Hasher(spec), kind, spec.d_mem
         self._record = record_type(kind, spec.d_mem)
         *starts, rows = accumulate((layer.rows for layer in spec.layers.values()), initial=0)
@@ -43,7 +44,8 @@ class HostTables:
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Fills fp32 `out`, `[B, T, all heads * d_mem]`, from `[B, T, all heads]` hashed rows."""
         out = out.reshape(*rows.shape, self._width)
-        records = self._bytes.take(rows + self._starts, axis=0).view(self._record)[..., 0]
+        records = self._file.read_by(lambda: self._bytes.take(rows + self._starts, axis=0))
+        records = records.view(self._record)[..., 0]
         values = records["values"]
         if self._kind == "int4":
             values = NIBBLES.take(values, axis=0).reshape(*rows.shape, -1)[..., : self._width]
@@ -58,5 +60,5 @@ class HostTables:
 def open_host_tables(bundle: Bundle) -> HostTables | None:
     options, engram = bundle.manifest.options, bundle.manifest.model.engram
     if options.tables_on == "host" and engram:
-        return HostTables(bundle.path / TABLES_FILE, engram, options.table_type)
+        return HostTables(bundle, engram)
     return None

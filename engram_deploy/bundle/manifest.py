@@ -1,16 +1,25 @@
 """`manifest.json`: what a bundle holds and how its graph is driven."""
 
-from typing import Annotated, ClassVar, Final, Literal, Self
+from typing import Annotated, ClassVar, Final, Literal, Self, get_args
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
 from engram_deploy.bundle.dtypes import DTYPES
 from engram_deploy.bundle.ports import Port, Ports
 from engram_deploy.models.spec import EngramSpec, Frozen, ModelSpec, TextSpec
-from engram_deploy.options import HashKind, Precision, TablePlace, TableType, Target, WeightType
+from engram_deploy.options import (
+    HashKind,
+    Library,
+    Precision,
+    TablePlace,
+    TableType,
+    Target,
+    WeightType,
+)
 
 FORMAT: Final = "engram-deploy"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+DIGEST_FIELD = "digest"  # of the manifest's other fields, from format 3 on
 MAX_LENGTH = 1 << 20
 _CAPACITY_MULTIPLE = 64  # keeps every row of the state on a 256-byte boundary, as TensorRT needs
 
@@ -23,6 +32,14 @@ WEIGHTS_FILE = "model.onnx.data"
 TABLES_FILE = "tables.bin"  # where the tables are on the host
 IMPORTANCE_FILE = "importance.safetensors"  # what guided --weights; verify repeats it
 TOKENIZER_FILE = "tokenizer.json"
+GRAPH_FILES = (GRAPH_FILE, CUDA_GRAPH_FILE, PORTABLE_GRAPH_FILE)
+BUNDLE_FILES = (
+    *(MANIFEST_FILE, *GRAPH_FILES),
+    *(WEIGHTS_FILE, TABLES_FILE, IMPORTANCE_FILE, TOKENIZER_FILE),
+)
+ENGINE_FILES = tuple(
+    f"{library}.{kind}" for library in get_args(Library) for kind in ("engine", "json", "timing")
+)
 
 # No separators, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -181,7 +198,7 @@ class Manifest(Frozen):
 
     @model_validator(mode="after")
     def _graphs_have_ports(self) -> Self:
-        for name in self.files.keys() & {GRAPH_FILE, CUDA_GRAPH_FILE, PORTABLE_GRAPH_FILE}:
+        for name in self.files.keys() & GRAPH_FILES:
             if not self.model.ports(name).outputs:
                 raise ValueError(f"{name} has no ports")
         return self

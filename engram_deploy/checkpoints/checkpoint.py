@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from engram_deploy.checkpoints.text import Text, TextSource
 from engram_deploy.errors import CheckpointError, listing
 from engram_deploy.models.backbone import Transformer
-from engram_deploy.models.spec import EngramSpec, ModelSpec, TextSpec
+from engram_deploy.models.spec import EngramSpec, ModelSpec
 
 EMBEDDING, HEAD = "token_emb.weight", "output.weight"
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -25,10 +26,14 @@ class Checkpoint:
     tensors: dict[str, Tensor]  # under the reference model's names; no head where it is tied
     largest: dict[str, float]  # each tensor's largest magnitude, under its name in the source
     table_labels: tuple[str, ...]  # the names of Engram's tables in the source
-    text: TextSpec = field(default_factory=TextSpec)
-    files: dict[str, bytes] = field(default_factory=dict)  # copied into the bundle: the tokenizer
+    text_source: TextSource = field(default_factory=TextSource)
     module: nn.Module | None = None  # the user's live model, if that was the source
+    base: "Checkpoint | None" = None  # the model without its adapter, if it has one
     mappings: tuple[mmap.mmap, ...] = ()
+
+    @property
+    def text(self) -> Text:
+        return self.text_source.text
 
     def reference(self) -> Transformer:
         return Transformer.from_tensors(self.spec, self.tensors)

@@ -62,3 +62,12 @@ def refuse_unsupported(config: Mapping[str, Any], supported: Mapping[str, tuple[
             raise CheckpointError(
                 f"The config sets {key} to {config[key]!r:.80}, which is not supported."
             )
+
+
+def refuse_window(window: int | None, context: int, max_length: int | None) -> None:
+    """A sliding window hides nothing from a row that is no longer than it."""
+    if window and window < min(context, max_length or context):
+        raise CheckpointError(
+            f"A sliding_window ({window:,} tokens) is not supported. It never acts on rows of "
+            f"that length, so export with --max-length {window} or less."
+        )

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from engram_deploy.checkpoints.checkpoint import Checkpoint, check_tensors
-from engram_deploy.checkpoints.configs import refuse_unsupported, validate
+from engram_deploy.checkpoints.configs import refuse_unsupported, refuse_window, validate
 from engram_deploy.errors import CheckpointError, listing
 from engram_deploy.models.spec import ModelSpec, RopeScaling, Width
 from engram_deploy.models.upstream_recipe import UpstreamConfig
@@ -16,11 +16,10 @@ from engram_deploy.models.upstream_recipe import UpstreamConfig
 _FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
     "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096},
-    "qwen2": {"max_position_embeddings": 32768},
-    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
+    "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096},
+    "qwen3": {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128},
 }
 _SUPPORTED = {
-    "use_sliding_window": (False,),
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False,),
     "mlp_bias": (False,),
@@ -62,6 +61,8 @@ class HuggingFaceConfig(BaseModel):
     rope_scaling: dict[str, Any] | None = None  # transformers 4
     rope_parameters: dict[str, Any] | None = None  # transformers 5
     sliding_window: int | None = None
+    use_sliding_window: bool = False
+    max_window_layers: int = 28
     layer_types: list[str] | None = None
     engram: UpstreamConfig | None = None
 
@@ -71,7 +72,7 @@ def is_huggingface(config: Mapping[str, Any]) -> bool:
     return "model_type" in config and "dim" not in config
 
 
-def spec_from_huggingface(config: Mapping[str, Any]) -> ModelSpec:
+def spec_from_huggingface(config: Mapping[str, Any], max_length: int | None = None) -> ModelSpec:
     family = str(config["model_type"])
     if family == "engram":
         raise CheckpointError(
@@ -84,7 +85,7 @@ def spec_from_huggingface(config: Mapping[str, Any]) -> ModelSpec:
         )
     refuse_unsupported(config, _SUPPORTED)
     fields = validate(HuggingFaceConfig, _FAMILIES[family] | dict(config))
-    _refuse_windows(family, fields)
+    refuse_window(_window(family, fields), fields.max_position_embeddings, max_length)
     rope = fields.rope_scaling or fields.rope_parameters or {}
     refuse_unsupported(rope, _SUPPORTED)
     return validate(
@@ -109,22 +110,28 @@ def spec_from_huggingface(config: Mapping[str, Any]) -> ModelSpec:
     )
 
 
-def _refuse_windows(family: str, fields: HuggingFaceConfig) -> None:
-    # Qwen's configs carry a window that is unused unless `use_sliding_window` is set.
-    window = None if family.startswith("qwen") else fields.sliding_window
-    if window is not None and window < fields.max_position_embeddings:
-        raise CheckpointError(f"A sliding_window ({window:,} tokens) is not supported.")
-    if kinds := set(fields.layer_types or ()) - {"full_attention"}:
-        raise CheckpointError(f"layer_types has {listing(sorted(kinds))}, which is not supported.")
+def _window(family: str, fields: HuggingFaceConfig) -> int | None:
+    """The sliding window, if any block has one."""
+    kinds = set(fields.layer_types or ()) - {"full_attention"}
+    if unknown := kinds - ({"sliding_attention"} if fields.sliding_window else set()):
+        raise CheckpointError(
+            f"layer_types has {listing(sorted(unknown))}, which is not supported."
+        )
+    if not family.startswith("qwen") or kinds:
+        return fields.sliding_window
+    # Qwen's configs carry a window even where no block uses it.
+    slides = fields.layer_types is None and fields.max_window_layers < fields.num_hidden_layers
+    return fields.sliding_window if fields.use_sliding_window and slides else None
 
 
 def _rope_scaling(rope: Mapping[str, Any]) -> dict[str, Any] | None:
     kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in ("default", "llama3"):
-        raise CheckpointError(f"rope_scaling of type {kind!r} is not supported; llama3 is.")
-    return (
-        None if kind == "default" else {name: rope.get(name) for name in RopeScaling.model_fields}
-    )
+    if kind == "llama3":
+        return {name: rope.get(name) for name in RopeScaling.model_fields}
+    # Dynamic scaling starts past max_position_embeddings, where no bundle's context reaches.
+    if kind in ("default", "dynamic") or (kind, rope.get("factor")) == ("linear", 1):
+        return None
+    raise CheckpointError(f"rope_scaling of type {kind!r} is not supported; llama3 is.")
 
 
 def _stored_name(name: str) -> str:
@@ -137,8 +144,7 @@ def _stored_name(name: str) -> str:
     return f"model.{name}"
 
 
-def read_huggingface(config: Mapping[str, Any], stored: Mapping[str, Tensor]) -> Checkpoint:
-    spec = spec_from_huggingface(config)
+def read_huggingface(spec: ModelSpec, stored: Mapping[str, Tensor]) -> Checkpoint:
     # Older files hold the rotary frequencies, which transformers also recomputes on loading.
     weights = {name: t for name, t in stored.items() if not name.endswith("rotary_emb.inv_freq")}
     return check_tensors(spec, weights, _stored_name, may_tie=spec.tied)

@@ -8,28 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from engram_deploy.bundle.ports import INPUT_IDS, LOGITS
 from engram_deploy.errors import CheckpointError
 
 
 def unwrapped(module: object) -> nn.Module:
-    """The module inside `torch.compile` or DataParallel. It must be fp32 and on the CPU."""
+    """The module inside `torch.compile`, DataParallel or AveragedModel."""
     if not isinstance(module, nn.Module):
         raise CheckpointError(
             f"A traced bundle needs the live nn.Module, not {module!r:.60}. Without it, verify "
             "against a recording (--expected)."
         )
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel | AveragedModel):
         return unwrapped(module.module)
     if hasattr(module, "_orig_mod"):
         return unwrapped(module._orig_mod)
-    for name, weight in module.named_parameters():
-        if not weight.is_cpu or (weight.is_floating_point() and weight.dtype != torch.float32):
-            raise CheckpointError(
-                f"{name} is {weight.dtype} on {weight.device}. Tracing and verification need fp32 "
-                "on the CPU: pass `module.float().cpu()`."
-            )
     return module
 
 
@@ -58,7 +53,10 @@ def call(module: nn.Module, inputs: Mapping[str, Any], positional: int) -> dict[
     keywords = dict(inputs)
     leading = takewhile(keywords.__contains__, _positional_names(module)[:positional])
     arguments = [keywords.pop(name) for name in leading]
-    result = module(*arguments, **keywords)
+    return named_outputs(module(*arguments, **keywords))
+
+
+def named_outputs(result: Any) -> dict[str, Tensor]:
     if isinstance(result, Tensor):
         return {LOGITS: result}
     if isinstance(result, tuple | list) and not hasattr(result, "_fields"):

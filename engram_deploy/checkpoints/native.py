@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt
 from torch import Tensor
 
 from engram_deploy.checkpoints.checkpoint import Checkpoint, check_tensors
-from engram_deploy.checkpoints.configs import refuse_unsupported, validate
+from engram_deploy.checkpoints.configs import refuse_unsupported, refuse_window, validate
 from engram_deploy.errors import CheckpointError
 from engram_deploy.models.spec import ModelSpec, Positive, Width
 from engram_deploy.models.upstream_recipe import UpstreamConfig
@@ -17,7 +17,6 @@ _SUPPORTED = {
     "rope_scaling": (),
     "use_scaled_rope": (False,),
     "rope_interleaved": (False,),
-    "sliding_window": (0,),
     "hidden_act": ("silu", "swish"),
     "activation": ("silu", "swish", "swiglu"),
 }
@@ -36,13 +35,15 @@ class NativeConfig(BaseModel):
     rope_theta: float  # no default: no tensor could reveal a wrong guess
     norm_eps: Positive = Field(1e-6, validation_alias=AliasChoices("norm_eps", "rms_norm_eps"))
     tie_word_embeddings: bool = True
+    sliding_window: NonNegativeInt | None = None
     engram: UpstreamConfig | None = None
 
 
-def spec_from_config(config: Mapping[str, Any]) -> ModelSpec:
+def spec_from_config(config: Mapping[str, Any], max_length: int | None = None) -> ModelSpec:
     """The spec for a native config, such as `Transformer` takes."""
     refuse_unsupported(config, _SUPPORTED)
     fields = validate(NativeConfig, config)
+    refuse_window(fields.sliding_window, fields.max_seq_len, max_length)
     if fields.engram and fields.engram.hidden_size not in (None, fields.dim):
         raise CheckpointError(
             f"Invalid config: engram.hidden_size is {fields.engram.hidden_size}, "
@@ -54,11 +55,10 @@ def spec_from_config(config: Mapping[str, Any]) -> ModelSpec:
         "tied": fields.tie_word_embeddings,
         "engram": fields.engram.spec() if fields.engram else None,
     }
-    return validate(ModelSpec, fields.model_dump(exclude={"tie_word_embeddings"}) | derived)
+    return validate(ModelSpec, fields.model_dump(include=set(ModelSpec.model_fields)) | derived)
 
 
-def read_native(config: Mapping[str, Any], stored: Mapping[str, Tensor]) -> Checkpoint:
-    spec = spec_from_config(config)
+def read_native(spec: ModelSpec, stored: Mapping[str, Tensor]) -> Checkpoint:
     inside_blocks = any(re.match(r"layers\.\d+\.engram\.", name) for name in stored)
 
     def stored_name(name: str) -> str:

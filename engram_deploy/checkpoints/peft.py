@@ -1,20 +1,17 @@
 """Adding an engram-peft adapter to its base model."""
 
 import dataclasses
-import os
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from engram_deploy.bundle.manifest import TOKENIZER_FILE
+from engram_deploy.bundle import PathLike
 from engram_deploy.bundle.tokenizer import parse_tokenizer
 from engram_deploy.checkpoints.checkpoint import Accept, Checkpoint, match_tensors
 from engram_deploy.checkpoints.configs import read_json, refuse_unsupported, validate
 from engram_deploy.checkpoints.hub import locate
-from engram_deploy.checkpoints.text import read_text_files
 from engram_deploy.checkpoints.weight_files import read_weights
 from engram_deploy.errors import CheckpointError, listing
 from engram_deploy.models.peft_recipe import PeftConfig
@@ -29,12 +26,29 @@ _SUPPORTED = {
 }
 
 
-def with_adapter(base: Checkpoint, adapter: str | os.PathLike[str], accept: Accept) -> Checkpoint:
-    path = locate(adapter)
+def locate_adapter(adapter: PathLike, trained_base: bool) -> Path:
+    """Refuses what its config alone shows to be unusable, before the base model is read."""
+
+    def check(folder: Path) -> None:
+        mode = _read_config(folder).train_mode
+        if mode not in (None, "engram_only") and not trained_base:
+            raise CheckpointError(
+                f"The adapter's train_mode is {mode!r:.40}, so training changed the base model, "
+                "and the adapter holds none of its weights. Give the base model that was saved "
+                "after training as the source, and confirm that with --trained-base."
+            )
+
+    path = locate(adapter, check=check, weights=_WEIGHT_FILES)
+    check(path if path.is_dir() else path.parent)
+    return path
+
+
+def with_adapter(base: Checkpoint, path: Path, accept: Accept) -> Checkpoint:
     folder = path if path.is_dir() else path.parent
-    config = _read_config(folder, base.spec)
-    files = base.files | read_text_files(folder)
-    tokenizer = parse_tokenizer(files[TOKENIZER_FILE]) if TOKENIZER_FILE in files else None
+    _check_fits(config := _read_config(folder), base.spec)
+    text_source = dataclasses.replace(base.text_source, adapter=folder)
+    content = text_source.text.tokenizer
+    tokenizer = parse_tokenizer(content) if content else None
     engram = config.spec(tokenizer, base.spec.vocab_size)
     accept(engram)
 
@@ -60,13 +74,14 @@ def with_adapter(base: Checkpoint, adapter: str | os.PathLike[str], accept: Acce
         tensors=base.tensors | tensors,
         largest=base.largest | largest,
         table_labels=tuple(labels[0] for name, labels, _ in parts if name in spec.tables),
-        files=files,
+        text_source=text_source,
         module=None,  # a live base model alone is no longer the truth
+        base=base,
         mappings=(*base.mappings, *stored.mappings),
     )
 
 
-def _read_config(folder: Path, base: ModelSpec) -> PeftConfig:
+def _read_config(folder: Path) -> PeftConfig:
     fields: Mapping[str, Any] = {}
     lora = [path.name for path in sorted(folder.glob("adapter_*"))]
     if not lora:
@@ -80,7 +95,10 @@ def _read_config(folder: Path, base: ModelSpec) -> PeftConfig:
     if "ngram_sizes" not in fields:
         raise CheckpointError(f"{folder / 'config.json'} is not an engram-peft config.")
     refuse_unsupported(fields, _SUPPORTED)
-    config = validate(PeftConfig, fields, "adapter config")
+    return validate(PeftConfig, fields, "adapter config")
+
+
+def _check_fits(config: PeftConfig, base: ModelSpec) -> None:
     if base.engram:
         raise CheckpointError("The base model has Engram layers of its own, and takes no adapter.")
     if config.hidden_size not in (None, base.dim) or max(config.target_layers) >= base.n_layers:
@@ -89,13 +107,6 @@ def _read_config(folder: Path, base: ModelSpec) -> PeftConfig:
             f"target_layers {list(config.target_layers)}, and the base has {base.n_layers} blocks "
             f"of width {base.dim}."
         )
-    if config.train_mode not in (None, "engram_only"):
-        warnings.warn(
-            f"The adapter's train_mode is {config.train_mode}, and it holds no base weights. The "
-            "base must be the one that was trained with it.",
-            stacklevel=2,
-        )
-    return config
 
 
 def _parts(spec: EngramSpec, dim: int) -> Iterator[tuple[str, list[str], tuple[int, ...]]]:

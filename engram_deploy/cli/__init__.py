@@ -1,69 +1,84 @@
-"""The command line. Commands import their libraries when they run, so `--help` is instant."""
+"""The command line's entry point. It imports nothing slow before it can handle Ctrl-C."""
 
+import os
 import signal
 import sys
 import warnings
-from typing import Annotated
+from typing import Any, NoReturn
 
-import typer
-
-from engram_deploy import __version__
-from engram_deploy.cli.bench import bench
-from engram_deploy.cli.build import build
-from engram_deploy.cli.demo import demo
-from engram_deploy.cli.doctor import doctor
-from engram_deploy.cli.export import export
-from engram_deploy.cli.generate import generate
-from engram_deploy.cli.inspect import inspect
-from engram_deploy.cli.score import score
-from engram_deploy.cli.verify import verify
 from engram_deploy.errors import EngramDeployError, ParityError, pip_install
 from engram_deploy.progress import escape_controls, note, showing_progress
 
-app = typer.Typer(
-    help="Export, run and verify transformers with Engram n-gram memory.",
-    epilog="Exit status: 0 success, 1 parity failed, 2 bad input or missing hardware.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in demo, export, build, verify, generate, score, bench, inspect, doctor:
-    app.command()(command)
+_PARITY_FAILED, _BAD_INPUT, _BUG, _BROKEN_PIPE = 1, 2, 3, 141
+_DEBUG = "ENGRAM_DEPLOY_DEBUG"
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"engram-deploy {__version__}")
-        raise typer.Exit
+def main(arguments: list[str] | None = None) -> NoReturn:
+    received: list[int] = []
 
+    def stop(number: int, frame: object) -> NoReturn:
+        received.append(number)
+        raise KeyboardInterrupt  # unwinding, unlike the default action, removes unfinished files
 
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", help="Show the version and exit.", callback=_print_version),
-    ] = False,
-) -> None:
-    pass
+    def unraisable(event: Any) -> None:
+        """A signal was handled inside a finaliser, which cannot raise. It is sent again."""
+        if event.exc_type is not KeyboardInterrupt:
+            return report(event)
+        import threading
 
+        return threading.Timer(0.01, os.kill, (os.getpid(), received[-1])).start()
 
-def main(arguments: list[str] | None = None) -> None:
-    # Unwinding, unlike the default action, removes a half-written bundle.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, stop) for number in numbers}
+    report, sys.unraisablehook = sys.unraisablehook, unraisable
     try:
-        with showing_progress(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
-            app(arguments, prog_name="engram-deploy")
-    except (EngramDeployError, OSError, MemoryError) as error:
-        print(escape_controls(f"error: {str(error) or type(error).__name__}"), file=sys.stderr)
-        sys.exit(1 if isinstance(error, ParityError) else 2)
-    except ModuleNotFoundError as error:
-        print(
-            f"error: This command needs {error.name}, which a slim install leaves out. "
-            f"Run `{pip_install('export')}`.",
-            file=sys.stderr,
+        try:
+            _run(arguments)
+        finally:
+            sys.unraisablehook = report
+            for number, handler in handlers.items():
+                # Python takes a moment to exit, and would print a traceback for a signal in it.
+                signal.signal(number, signal.SIG_DFL if arguments is None else handler)
+    except BaseException as error:
+        # A library that is interrupted may raise any error of its own.
+        sys.exit(128 + received[0] if received else _status(error))
+    sys.exit(0)
+
+
+def _run(arguments: list[str] | None) -> None:
+    from engram_deploy.cli.app import app
+
+    with showing_progress(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+        app(arguments, prog_name="engram-deploy")
+
+
+def _status(error: BaseException) -> int:
+    """Reports `error`, and gives the exit status for it."""
+    if isinstance(error, SystemExit):
+        cause = error.__context__
+        if isinstance(cause, BrokenPipeError):  # Typer exits with 1 for this, and for an EOFError
+            return _BROKEN_PIPE
+        if cause and isinstance(cause.__cause__, EOFError):
+            return _BAD_INPUT
+        return error.code if isinstance(error.code, int) else _BAD_INPUT
+    if os.environ.get(_DEBUG):
+        sys.excepthook(type(error), error, error.__traceback__)
+    status, message = _BAD_INPUT, str(error) or type(error).__name__
+    if isinstance(error, ParityError):
+        status = _PARITY_FAILED
+    elif isinstance(error, ModuleNotFoundError):
+        message = (
+            f"This command needs {error.name}, which a slim install leaves out. "
+            f"Run `{pip_install('export')}`."
         )
-        sys.exit(2)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    elif isinstance(error, UnicodeEncodeError):
+        message = f"Cannot write this text as {error.encoding}. Set PYTHONUTF8=1, or use --json."
+    elif not isinstance(error, EngramDeployError | OSError | MemoryError):
+        status = _BUG
+        message = (
+            f"{type(error).__name__}: {message}. This is a bug in engram-deploy. Set {_DEBUG}=1 "
+            "for a traceback to report it with."
+        )
+    print(escape_controls(f"error: {message}"), file=sys.stderr)
+    return status

@@ -9,7 +9,9 @@ from engram_deploy.cli.shared import (
     ConfigOption,
     DeviceOption,
     JsonOption,
+    RevisionOption,
     ThreadsOption,
+    TrainedBaseOption,
     megabytes,
     say,
     say_json,
@@ -28,7 +30,9 @@ def bench(
         str | None, typer.Option(help="Also time this checkpoint in PyTorch, with a correct cache.")
     ] = None,
     config: ConfigOption = None,
+    revision: RevisionOption = None,
     adapter: AdapterOption = None,
+    trained_base: TrainedBaseOption = False,
     batch: Annotated[int, typer.Option(min=1, help="Rows decoded together.")] = 1,
     prompt_tokens: Annotated[int | None, _TOKENS] = None,
     new_tokens: Annotated[int | None, _TOKENS] = None,
@@ -46,7 +50,18 @@ def bench(
     with load(bundle, backend, threads, device) as model:
         default = max(1, min(128, model.max_length // 2))
         workload = Workload(batch, prompt_tokens or default, new_tokens or default)
-        result = measure(model, workload, rounds, threads, source, config, adapter, device)
+        result = measure(
+            model,
+            workload,
+            rounds,
+            threads,
+            source,
+            device,
+            config=config,
+            revision=revision,
+            adapter=adapter,
+            trained_base=trained_base,
+        )
     if as_json:
         say_json(result)
         return

@@ -11,7 +11,9 @@ from engram_deploy.cli.shared import (
     JsonOption,
     MaxKlOption,
     MinTop1Option,
+    RevisionOption,
     TextOption,
+    TrainedBaseOption,
     ids_or_file,
     megabytes,
     say,
@@ -26,7 +28,9 @@ def export(
         Path, typer.Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")
     ],
     config: ConfigOption = None,
+    revision: RevisionOption = None,
     adapter: AdapterOption = None,
+    trained_base: TrainedBaseOption = False,
     target: Annotated[Target, typer.Option(help="The runtime to write for.")] = "onnxruntime",
     precision: Annotated[
         Precision, typer.Option(help="Of weights and attention. Norms and the gate stay fp32.")
@@ -63,7 +67,9 @@ def export(
         source,
         output,
         config=config,
+        revision=revision,
         adapter=adapter,
+        trained_base=trained_base,
         target=target,
         precision=precision,
         weights=weights,

@@ -3,6 +3,7 @@ import json
 import runpy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -29,6 +30,16 @@ def generate(
         bool, typer.Option("--chat", help="Put the prompt in the model's chat template.")
     ] = False,
     system: Annotated[str | None, typer.Option(help="A system message, for --chat.")] = None,
+    tools: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="A list of tool schemas, for --chat.")
+    ] = None,
+    chat_variable: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=JSON",
+            help="Set a variable of the template, as in enable_thinking=false. Repeatable.",
+        ),
+    ] = None,
     max_new_tokens: Annotated[
         int | None, typer.Option(show_default="128, or what the context leaves")
     ] = None,
@@ -61,7 +72,10 @@ def generate(
             metavar="FILE.py:NAME", help="Run this function of (ids, logits) before each choice."
         ),
     ] = None,
-    repetition_penalty: Annotated[float, typer.Option(help="Above 1 discourages repeats.")] = 1.0,
+    repetition_penalty: Annotated[
+        float | None,
+        typer.Option(help="Above 1 discourages repeats.", show_default="the model's own"),
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     stop_ids: Annotated[
         str | None,
@@ -91,8 +105,10 @@ def generate(
     """Continue a prompt, printing each token as it is made."""
     if (prompt is None) == (ids is None):
         raise InputError("Give exactly one of --prompt and --ids.")
-    if (chat and prompt is None) or (system is not None and not chat):
-        raise InputError("--chat needs --prompt, and --system needs --chat.")
+    if (chat and prompt is None) or (not chat and (system, tools, chat_variable) != (None,) * 3):
+        raise InputError(
+            "--chat needs --prompt, and --system, --tools and --chat-variable need --chat."
+        )
     from engram_deploy.runtimes import load
     from engram_deploy.runtimes.inputs import parse_ids
 
@@ -101,7 +117,9 @@ def generate(
         if chat:
             turns = ("system", system), ("user", prompt)
             start = model.encode_chat(
-                [{"role": r, "content": c} for r, c in turns if c is not None]
+                [{"role": r, "content": c} for r, c in turns if c is not None],
+                tools and _parse_json(tools.read_bytes(), str(tools)),
+                **_parse_variables(chat_variable or []),
             )
         else:
             start = parse_ids(ids or "", "--ids") if prompt is None else model.encode(prompt)
@@ -138,6 +156,23 @@ def generate(
                 say(piece.text or "", end="")
         if not logprobs:
             say()
+
+
+def _parse_json(content: str | bytes, origin: str) -> Any:
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid JSON: {error}.") from None
+
+
+def _parse_variables(entries: list[str]) -> dict[str, Any]:
+    """JSON only, since the text "False" would count as true."""
+    variables = {}
+    for name, _, value in (entry.partition("=") for entry in entries):
+        if not name.isidentifier() or name in ("self", "messages", "tools"):
+            raise InputError(f"--chat-variable cannot set {name!r:.40}.")
+        variables[name] = _parse_json(value, f'The value of {name} (as in false, 3 or "text")')
+    return variables
 
 
 def _parse_bias(entries: list[str]) -> dict[int, float]:

@@ -15,6 +15,8 @@ def inspect(bundle: BundleArgument, as_json: JsonOption = False) -> None:
     from engram_deploy.bundle import Bundle
 
     opened = Bundle.open(bundle)
+    if opened.manifest_changed:
+        opened.check_digests()
     if as_json:
         say_json(opened.manifest)
     else:

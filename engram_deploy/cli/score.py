@@ -1,7 +1,9 @@
 import csv
 import dataclasses
 import json
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,7 +22,9 @@ if TYPE_CHECKING:
 
 def score(
     bundle: BundleArgument,
-    fasta: Annotated[Path, typer.Argument(metavar="FILE.fasta", help="Plain or gzipped.")],
+    fasta: Annotated[
+        str, typer.Argument(metavar="FILE.fasta", help="Plain or gzipped; - is standard input.")
+    ],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="OUT.tsv", show_default="standard output"),
@@ -32,6 +36,9 @@ def score(
         int | None,
         typer.Option(help="Tokens seen at once in a long record.", show_default="the context"),
     ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Refuse letters that the model lacks, such as N.")
+    ] = False,
     backend: BackendOption = "auto",
     threads: ThreadsOption = None,
     device: DeviceOption = 0,
@@ -45,7 +52,7 @@ def score(
     with ExitStack() as stack:
         model = stack.enter_context(load(bundle, backend, threads, device))
         own = {MANIFEST_FILE, *model.bundle.manifest.files}
-        taken = [fasta, *(model.bundle.path / name for name in own)]
+        taken = [Path(fasta), *(model.bundle.path / name for name in own)]
         table = stack.enter_context(_replacing(output, taken)) if output else sys.stdout
         per_token = None
         if bedgraph:
@@ -53,14 +60,15 @@ def score(
             per_token = partial(_write_bedgraph, track)
         rows = csv.writer(table, delimiter="\t", lineterminator="\n")
         for index, result in enumerate(
-            scoring.score(model, fasta, window=window, per_token=per_token)
+            scoring.score(model, fasta, window=window, per_token=per_token, strict=strict)
         ):
             if as_json:
                 table.write((",\n " if index else "[") + json.dumps(dataclasses.asdict(result)))
                 continue
             if index == 0:
                 rows.writerow(field.name for field in dataclasses.fields(result))
-            rows.writerow([_cell(result.id), result.length, f"{result.log_likelihood:.6f}"])
+            value = "" if result.log_likelihood is None else f"{result.log_likelihood:.6f}"
+            rows.writerow([_cell(result.id), result.length, value, result.scored])
         table.write("]\n" if as_json else "")
 
 
@@ -84,20 +92,25 @@ def _write_bedgraph(file: TextIO, name: str, spans: "np.ndarray", values: "np.nd
 @contextmanager
 def _replacing(path: Path, taken: list[Path]) -> Iterator[TextIO]:
     """A file that replaces `path` only once it is whole."""
+    from engram_deploy.bundle import user_path
     from engram_deploy.bundle.staging import staged_file
 
     if path.exists() and not path.is_file():  # a pipe or a device
         with path.open("w", encoding="utf-8", newline="") as file:
             yield file
         return
-    path = path.expanduser().resolve()
-    if path in [other.expanduser().resolve() for other in taken]:
+    path = user_path(path).resolve()
+    if path in [user_path(other).resolve() for other in taken]:
         raise InputError(
             f"{path} is an input or another output of this command. Choose a new name."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        staged_file(path) as unfinished,
-        unfinished.open("w", encoding="utf-8", newline="") as file,
-    ):
+    # A file with no name leaves nothing behind, however the process ends.
+    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=path.parent) as file:
         yield file
+        file.seek(0)
+        with (
+            staged_file(path) as unfinished,
+            unfinished.open("w", encoding="utf-8", newline="") as named,
+        ):
+            shutil.copyfileobj(file, named)

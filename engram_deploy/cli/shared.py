@@ -27,9 +27,16 @@ AdapterOption = Annotated[
     str | None,
     typer.Option(metavar="DIR", help="An engram-peft adapter, for which the source is the base."),
 ]
-TextOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also verify on this text.")]
+RevisionOption = Annotated[
+    str | None, typer.Option(metavar="REV", help="A branch, tag or commit of a Hugging Face id.")
+]
+TrainedBaseOption = Annotated[
+    bool,
+    typer.Option("--trained-base", help="The source is the base model as trained with --adapter."),
+]
+TextOption = Annotated[str | None, typer.Option(metavar="FILE", help="Also verify on this text.")]
 FastaOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Also verify on this FASTA file.")
+    str | None, typer.Option(metavar="FILE", help="Also verify on this FASTA file.")
 ]
 IdsOption = Annotated[
     str | None,
@@ -47,7 +54,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JS
 def ids_or_file(value: str | None) -> list[list[int]] | str | None:
     from engram_deploy.runtimes.inputs import parse_ids
 
-    inline = value is not None and re.fullmatch(r"[-\d\s,\[\]]*", value)
+    inline = value not in (None, "-") and re.fullmatch(r"[-\d\s,\[\]]*", value or "")
     return [parse_ids(value or "", "--ids")] if inline else value
 
 

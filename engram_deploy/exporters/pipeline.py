@@ -3,13 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from torch import nn
 
-from engram_deploy.bundle import Bundle, PathLike
+from engram_deploy.bundle import Bundle, PathLike, user_path
 from engram_deploy.bundle.manifest import MAX_LENGTH, ExportOptions, Verification
 from engram_deploy.bundle.staging import staged
 from engram_deploy.checkpoints import ConfigLike, Source, read_checkpoint
@@ -35,7 +34,9 @@ def export(
     bundle: PathLike,
     *,
     config: ConfigLike = None,
+    revision: str | None = None,
     adapter: PathLike | None = None,
+    trained_base: bool = False,
     target: Target = "onnxruntime",
     precision: Precision = "fp32",
     weights: WeightType | None = None,
@@ -53,7 +54,8 @@ def export(
     """Writes `source` as the folder `bundle`. Raises ParityError if the two do not agree.
 
     `source` is a folder, a weights file, a Hugging Face id, or a live module with its `config`.
-    `adapter` is a folder or id saved by engram-peft, of which `source` is the base model.
+    `adapter` is a folder or id saved by engram-peft, of which `source` is the base model. If
+    training changed the base too, `trained_base` confirms that `source` is the changed one.
     The keywords after `verify` are those of the function of that name.
     """
     options = _options(
@@ -68,10 +70,16 @@ def export(
         min_top1=min_top1,
     )
     sample = Sample(text, fasta, ids)
-    destination = Path(bundle).expanduser().resolve()
+    destination = user_path(bundle).resolve()
     with staged(destination) as folder:
         checkpoint = read_checkpoint(
-            source, config, adapter, partial(check_tables_fit, options=options)
+            source,
+            config,
+            adapter,
+            partial(check_tables_fit, options=options),
+            revision=revision,
+            trained_base=trained_base,
+            max_length=max_length,
         )
         context = checkpoint.spec.max_seq_len
         if max_length is None:
@@ -105,7 +113,7 @@ def export_module(
     if max_length is None:
         options = options.model_copy(update={"max_length": _DEFAULT_CONTEXT[target]})
     example = Example(unwrapped(module), example_inputs)
-    destination = Path(bundle).expanduser().resolve()
+    destination = user_path(bundle).resolve()
     with staged(destination) as folder:
         written, encoder = write_traced(example, options, max_length is not None, folder)
         if verify:

@@ -14,6 +14,7 @@ from engram_deploy.bundle.manifest import (
     GRAPH_FILE,
     IMPORTANCE_FILE,
     TABLES_FILE,
+    TOKENIZER_FILE,
     WEIGHTS_FILE,
     Decoder,
     Encoder,
@@ -39,6 +40,8 @@ _FP16_MAX = 65504
 
 def write_bundle(checkpoint: Checkpoint, options: ExportOptions, folder: Path) -> Bundle:
     _check_options(checkpoint, options)
+    if tokenizer := checkpoint.text.tokenizer:
+        (folder / TOKENIZER_FILE).write_bytes(tokenizer)
     spec, importance, records = checkpoint.spec, {}, {}
     if options.weights:
         with progress("Measuring activations"):
@@ -64,12 +67,10 @@ def write_bundle(checkpoint: Checkpoint, options: ExportOptions, folder: Path) -
                     tables.append(_host_records(chunk, quantizer) for chunk in chunks)
             records[TABLES_FILE] = tables.record()
     checkpoint.release_pages()
-    for name, content in checkpoint.files.items():
-        (folder / name).write_bytes(content)
     main = lowerings[GRAPH_FILE].step
     graphs = {name: lowering.ports for name, lowering in lowerings.items()}
     decoder = Decoder(spec=spec, states=tuple(main.states), capacity=main.capacity, graphs=graphs)
-    return write_manifest(folder, options, decoder, checkpoint.text, records)
+    return write_manifest(folder, options, decoder, checkpoint.text.spec, records)
 
 
 def _forget_inferred_shapes(model: ir.Model) -> None:

@@ -1,52 +1,48 @@
 """Reading FASTA in pieces. The usual readers hold a whole record, and a chromosome is 250 MB."""
 
-import gzip
 import io
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
-from pathlib import Path
 
+from engram_deploy.bundle import PathLike
 from engram_deploy.errors import InputError
+from engram_deploy.genomics.streams import input_name, open_input
 
 MAX_HEADER = 1 << 20
 _PIECE = 1 << 12
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 @dataclass(frozen=True)
 class Record:
     name: str  # the header's first word
-    pieces: Iterator[str]  # its letters, without white space; read them before the next record
+    lines: Iterator[str]  # a long one comes in parts; read them before the next record
+
+    @property
+    def pieces(self) -> Iterator[str]:
+        """Its letters, without white space."""
+        return ("".join(line.split()) for line in self.lines)
 
 
 def read_fasta(
-    path: Path, advance: Callable[[float], None] = lambda size: None
+    path: PathLike, advance: Callable[[float], None] = lambda size: None
 ) -> Iterator[Record]:
-    """`advance` is told how many of the file's bytes have been read."""
+    """`-` is standard input. `advance` is told how many of the file's bytes have been read."""
     for (_, name), entries in groupby(_entries(path, advance), key=itemgetter(0)):
         yield Record(name, map(itemgetter(1), entries))
 
 
-def _entries(path: Path, advance: Callable[[float], None]) -> Iterator[tuple[tuple[int, str], str]]:
-    """A record's number and name, with each piece of it."""
-    try:
-        with path.open("rb") as raw:
-            content = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP_MAGIC else raw
-            # A description may be in any encoding. Anywhere else, a stray byte is refused.
-            text, done = io.TextIOWrapper(content, "utf-8", "surrogateescape"), 0
-            for entry in _parse(text, path):
-                yield entry
-                if raw.seekable() and (position := raw.tell()) > done:
-                    advance(position - done)
-                    done = position
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from None
+def _entries(
+    path: PathLike, advance: Callable[[float], None]
+) -> Iterator[tuple[tuple[int, str], str]]:
+    """A record's number and name, with each line of it."""
+    with open_input(path, advance) as content:
+        # A description may be in any encoding. Anywhere else, a stray byte is refused.
+        yield from _parse(io.TextIOWrapper(content, "utf-8", "surrogateescape"), input_name(path))
 
 
-def _parse(text: io.TextIOWrapper, path: Path) -> Iterator[tuple[tuple[int, str], str]]:
+def _parse(text: io.TextIOWrapper, path: str) -> Iterator[tuple[tuple[int, str], str]]:
     record, line, at_start = None, 0, True
     while piece := text.readline(_PIECE):
         line += at_start
@@ -59,7 +55,7 @@ def _parse(text: io.TextIOWrapper, path: Path) -> Iterator[tuple[tuple[int, str]
             yield record, ""
             continue
         at_start = piece.endswith("\n")
-        if letters := "".join(body.split()):
+        if letters := body.strip():
             if record is None:
                 raise InputError(
                     f"{path} is not FASTA in UTF-8 or ASCII: line {line:,} should be a header, "

@@ -1,79 +1,119 @@
-"""A FASTA record's letters to ids. A letter that the model does not know is never guessed at."""
+"""A FASTA record's letters to ids, in stretches between the letters that the model lacks."""
 
+import re
+import warnings
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
 from engram_deploy.errors import InputError, listing
 from engram_deploy.genomics.fasta import Record
-from engram_deploy.runtimes.text.codecs import Alphabet, Codec, Subwords
+from engram_deploy.runtimes.text.alphabet import Alphabet
+from engram_deploy.runtimes.text.codec import UNKNOWN, Codec, Tokens, runs
 
 MAX_TOKENIZED_LETTERS = 1 << 23  # a tokenizer takes a record whole, at some 200 bytes a letter
+_ENOUGH_LETTERS = 1 << 16  # to tell what kind of sequence a file holds
+_PIECE = 1 << 12
+_NOT_A_RESIDUE = re.compile(r"[^A-Za-z*.-]")  # the last three stand for a stop or a gap
+_NOT_A_NUCLEOTIDE = re.compile(r"[^ACGTURYKMSWBDHVNX*.\s-]", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Tokens:
-    ids: np.ndarray  # [T]
-    spans: np.ndarray  # [T, 2]: the letters that each covers, from 0; none for a special token
+class RecordTokenizer:
+    """For the records of one file, in order. `strict` refuses every letter that has no id."""
 
-    def __len__(self) -> int:
-        return len(self.ids)
+    def __init__(self, codec: Codec, strict: bool = False) -> None:
+        self._codec, self._strict = codec, strict
+        self._start = Tokens(
+            np.array(codec.start_ids, np.int64), np.zeros((len(codec.start_ids), 2), np.int64)
+        )
+        self.length = 0  # of the record so far, in letters
+        self._letters, self._left_out = 0, Counter[str]()
+        self._first_left_out = ""
 
-    def __getitem__(self, part: slice) -> "Tokens":
-        return Tokens(self.ids[part], self.spans[part])
+    @property
+    def has_seen_enough(self) -> bool:
+        return self._letters >= _ENOUGH_LETTERS
 
-    def __add__(self, other: "Tokens") -> "Tokens":
-        return Tokens(np.concatenate([self.ids, other.ids]), np.vstack([self.spans, other.spans]))
+    def tokens(self, record: Record) -> Iterator[tuple[int, Tokens]]:
+        """Pieces of the record, each with the number of its stretch. Each stretch is a text."""
+        self.length, stretch, is_open = 0, 0, False
+        for text in self._texts(record):
+            tokens = self._codec.tokens(text)
+            for start, end, unknown in runs(tokens.ids == UNKNOWN):
+                part = tokens[start:end]
+                if unknown:
+                    self._leave_out(record, text, int(part.spans[0, 0]), int(part.spans[-1, 1]))
+                    stretch, is_open = stretch + 1, False
+                    continue
+                part = Tokens(part.ids, part.spans + self.length)
+                yield stretch, part if is_open else self._start + part
+                is_open = True
+            self.length += len(text)
+            self._letters += len(text)
+            if self._letters - self._left_out["N"] >= _ENOUGH_LETTERS:
+                self._check_kind()
 
-
-NO_TOKENS = Tokens(np.zeros(0, np.int64), np.zeros((0, 2), np.int64))
-
-
-def record_tokens(record: Record, codec: Codec) -> Iterator[Tokens]:
-    if isinstance(codec, Alphabet):
-        return _by_letter(record, codec)
-    return _by_tokenizer(record, codec)
-
-
-def _by_letter(record: Record, alphabet: Alphabet) -> Iterator[Tokens]:
-    done = 0
-    for piece in record.pieces:
-        ids = np.array([alphabet.ids.get(letter, -1) for letter in piece], np.int64)
-        if len(unknown := np.flatnonzero(ids < 0)):
-            known = f"the model's alphabet ({listing(alphabet.letters, 30)})"
-            raise _unknown(record, piece[unknown[0]], done + unknown[0], known)
-        yield Tokens(ids, np.arange(done, done + len(ids))[:, None] + [0, 1])
-        done += len(ids)
-
-
-def _by_tokenizer(record: Record, subwords: Subwords) -> Iterator[Tokens]:
-    pieces, size = [], 0
-    for piece in record.pieces:
-        if (size := size + len(piece)) > MAX_TOKENIZED_LETTERS:
-            raise InputError(
-                f"Record {record.name!r} is over {MAX_TOKENIZED_LETTERS:,} letters, the limit for "
-                "a bundle with a tokenizer. Split it, or export with an alphabet."
+    def finish(self) -> None:
+        """Refuses a file of another kind of sequence, or else says what was left out."""
+        self._check_kind()
+        if count := self._left_out.total():
+            if count == self._letters:
+                raise InputError(f"The model can read none of this file. {self._first_left_out}")
+            kinds = listing(f"{n:,} {letter}" for letter, n in self._left_out.most_common())
+            warnings.warn(
+                f"Left out {count:,} of {self._letters:,} letters, for which the model has no "
+                f"token ({kinds}). Each stretch between them starts from empty state.",
+                stacklevel=2,
             )
-        pieces.append(piece)
-    if not (text := "".join(pieces)):
-        return
-    if strays := set(text) - subwords.letters:
-        position = min(map(text.index, strays))
-        raise _unknown(record, text[position], position, "the tokenizer's vocabulary")
-    encoding = subwords.tokenize(text.upper())
-    tokens = Tokens(np.array(encoding.ids, np.int64), np.array(encoding.offsets).reshape(-1, 2))
-    # Known letters can still make up an unknown word, which becomes a token for that or is dropped.
-    known, unknown_id = np.zeros(len(text), bool), subwords.unknown_id
-    for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-        known[start:end] = token != unknown_id
-    if not known.all():
-        position = int(known.argmin())
-        raise _unknown(record, text[position], position, "the tokenizer's vocabulary")
-    yield tokens
 
+    def _check_kind(self) -> None:
+        """N does not count: it is over half of some real chromosomes."""
+        known = self._letters - self._left_out.total()
+        if (foreign := self._left_out.total() - self._left_out["N"]) > known:
+            raise InputError(
+                f"The model has no token for {foreign:,} of the first {self._letters:,} letters. "
+                f"Is this the kind of sequence that it was trained on? {self._first_left_out}"
+            )
 
-def _unknown(record: Record, letter: str, index: int, known: str) -> InputError:
-    return InputError(
-        f"Record {record.name!r}, position {index + 1:,}: {letter!a} is not in {known}."
-    )
+    def _leave_out(self, record: Record, text: str, start: int, end: int) -> None:
+        """Only a residue is left out. Anything else means that the file is not what it seems."""
+        stray = _NOT_A_RESIDUE.search(text, start, end)
+        if stray or not self._first_left_out:
+            at = stray.start() if stray and not self._strict else start
+            letters = text[at:end][: 1 if stray or isinstance(self._codec, Alphabet) else 20]
+            self._first_left_out = (
+                f"Record {record.name!r}, position {self.length + at + 1:,}: {letters!a} "
+                f"{self._codec.describe_unknown(letters)}."
+            )
+        if stray or self._strict:
+            raise InputError(self._first_left_out)
+        self._left_out.update(text[start:end].upper())
+
+    def _texts(self, record: Record) -> Iterator[str]:
+        """An alphabet takes a record in pieces of any size. A tokenizer needs it whole."""
+        enough = _PIECE if isinstance(self._codec, Alphabet) else MAX_TOKENIZED_LETTERS + 1
+        pieces: list[str] = []
+        size, spaced, has_words = 0, False, False
+        for line in chain(record.lines, [None]):
+            if line is not None:
+                words = line.split()
+                pieces += words
+                size += sum(map(len, words))
+                if self._codec.reads_spaces:
+                    spaced |= len(words) > 1
+                    has_words |= bool(_NOT_A_NUCLEOTIDE.search(line))
+            if spaced and has_words:
+                raise InputError(
+                    f"Record {record.name!r} looks like prose, and the model reads spaces. White "
+                    "space in FASTA is only layout, so another text than this would be scored."
+                )
+            if size > MAX_TOKENIZED_LETTERS:
+                raise InputError(
+                    f"Record {record.name!r} is over {MAX_TOKENIZED_LETTERS:,} letters, the limit "
+                    "for a bundle with a tokenizer. Split it, or export with an alphabet."
+                )
+            if size >= enough or (line is None and size):
+                yield "".join(pieces)
+                pieces, size = [], 0

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engram_deploy.genomics.tokens import NO_TOKENS, Tokens
+from engram_deploy.genomics.fasta import Record
+from engram_deploy.genomics.tokens import RecordTokenizer
 from engram_deploy.runtimes import Model
+from engram_deploy.runtimes.text.codec import NO_TOKENS, Tokens
 
 _BATCH_TOKENS = 8192  # bounds the state; a single window may be longer
 _BATCH_LOGITS = 1 << 23
@@ -20,15 +22,19 @@ class Window:
     length: int | None  # the record's letters, on its last window
 
 
-def windows(name: str, pieces: Iterable[Tokens], size: int) -> Iterator[Window]:
-    """Each window after the first starts half a window later, and scores only what is new."""
-    stride, held, first, letters = size // 2, NO_TOKENS, 1, 0
-    for piece in pieces:
-        held, letters = held + piece, max(letters, int(piece.spans.max(initial=0)))
+def windows(record: Record, tokenizer: RecordTokenizer, size: int) -> Iterator[Window]:
+    """Each later window of a stretch starts half a window on, and scores only what is new."""
+    stride, held, first, current = size // 2, NO_TOKENS, 1, 0
+    for stretch, piece in tokenizer.tokens(record):
+        if stretch != current:
+            if len(held) > first:
+                yield Window(record.name, held, first, None)
+            held, first, current = NO_TOKENS, 1, stretch
+        held += piece
         while len(held) > size:
-            yield Window(name, held[:size], first, None)
+            yield Window(record.name, held[:size], first, None)
             held, first = held[stride:], size - stride
-    yield Window(name, held, first, letters)
+    yield Window(record.name, held, first, tokenizer.length)
 
 
 def scored(model: Model, waiting: Iterable[Window]) -> Iterator[tuple[Window, np.ndarray]]:

@@ -165,12 +165,16 @@ class ModelSpec(Frozen):
 
 class ChatSpec(Frozen):
     template: str  # Jinja
+    tool_template: str | None = None  # takes its place where there are tools
     tokens: dict[str, str]  # the special tokens that the template may name, such as `bos_token`
 
 
 class TextSpec(Frozen):
-    """How text becomes ids, apart from a tokenizer, which is a file of its own."""
+    """How text becomes ids, and the defaults for generating. A tokenizer is a file of its own."""
 
     alphabet: dict[str, NonNegativeInt] | None = None
     stop_ids: tuple[NonNegativeInt, ...] = ()
     chat: ChatSpec | None = None
+    repetition_penalty: Positive = 1.0
+    banned_ids: tuple[NonNegativeInt, ...] = ()
+    banned_first_ids: tuple[NonNegativeInt, ...] = ()  # only as the first new token

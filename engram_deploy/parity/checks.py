@@ -1,14 +1,13 @@
 """Running a bundle against a reference, case by case."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from polygraphy.comparator import Comparator
 from polygraphy.logger import G_LOGGER
 
-from engram_deploy.bundle import Bundle, PathLike
+from engram_deploy.bundle import Bundle, PathLike, user_path
 from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.errors import BackendError, InputError
 from engram_deploy.options import BackendName
@@ -30,7 +29,8 @@ from engram_deploy.parity.tolerances import (
 )
 from engram_deploy.parity.top_logits import top_logit_problems
 from engram_deploy.progress import progress
-from engram_deploy.runtimes import Model, load
+from engram_deploy.runtimes import Model
+from engram_deploy.runtimes.model import open_model
 
 if TYPE_CHECKING:
     from engram_deploy.checkpoints import Checkpoint
@@ -58,10 +58,10 @@ def check_bundle(bundle: Bundle, reference: Reference, settings: Settings) -> Re
     budget = budget_for(options, settings.max_kl, settings.min_top1) if options.lossy else None
     cases, problems, loss = reference.cases(options.max_length), [], None
     with (
-        load(bundle.path, settings.backend, settings.threads, settings.device) as model,
+        open_model(bundle, settings.backend, settings.threads, settings.device) as model,
         G_LOGGER.verbosity(G_LOGGER.CRITICAL),
     ):
-        rows = settings.sample.rows(model) if settings.sample else []
+        rows = settings.sample.rows(model.codec, model.vocab_size, model.max_length)
         if budget and source:
             try:
                 loss = _measure_loss(model, reference, rows, budget)
@@ -80,7 +80,7 @@ def check_bundle(bundle: Bundle, reference: Reference, settings: Settings) -> Re
         loss = _loss(results, "the recording (finer faults show only against --source)", budget)
     if settings.save is not None:
         failed = [case for case, result in zip(cases, results, strict=True) if result.divergence]
-        folder = Path(settings.save).expanduser()
+        folder = user_path(settings.save)
         save_replay(folder, bundle, (failed or cases)[0], reference)
     return Report(
         backend=model.backend, tolerance=tolerance, problems=problems, cases=results, loss=loss

@@ -1,21 +1,24 @@
 """The user's own text, FASTA or ids, as rows to compare on."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from engram_deploy.bundle import PathLike
+from engram_deploy.bundle import PathLike, user_path
 from engram_deploy.errors import InputError
 from engram_deploy.genomics.fasta import read_fasta
-from engram_deploy.genomics.tokens import record_tokens
+from engram_deploy.genomics.streams import STANDARD_INPUT, input_name, open_input
+from engram_deploy.genomics.tokens import RecordTokenizer
 from engram_deploy.runtimes import Model
 from engram_deploy.runtimes.inputs import checked_ids, parse_ids, row_lengths
-from engram_deploy.runtimes.text.codecs import Alphabet
+from engram_deploy.runtimes.text import required
+from engram_deploy.runtimes.text.codec import UNKNOWN, Codec
 
 _ROW = 512
 _TOKENS, _FEWEST_TOKENS, _LOGITS = 8192, 1024, 1 << 26  # a large vocabulary gets fewer tokens
@@ -33,35 +36,38 @@ class Sample:
         if len(given := [v for v in (self.text, self.fasta, self.ids) if v is not None]) > 1:
             raise InputError("Give at most one of --text, --fasta and --ids.")
         for path in given:  # now, and not after minutes of export
-            if isinstance(path, str | os.PathLike) and not Path(path).expanduser().exists():
+            is_file = isinstance(path, str | os.PathLike) and path != STANDARD_INPUT
+            if is_file and not user_path(path).exists():
                 raise InputError(f"The sample file {str(path)[:200]} does not exist.")
 
     def __bool__(self) -> bool:
         return any(value is not None for value in (self.text, self.fasta, self.ids))
 
-    def rows(self, model: Model) -> list[np.ndarray]:
+    def rows(self, codec: Codec | None, vocab_size: int, max_length: int) -> list[np.ndarray]:
         """The start of the sample, cut into rows."""
-        left = min(_TOKENS, max(_FEWEST_TOKENS, _LOGITS // model.vocab_size))
-        size, rows = min(_ROW, model.max_length), []
-        for sequence in self._sequences(model):
-            ids = np.array(
-                checked_ids(list(islice(sequence, left)), model.vocab_size, "the sample")
-            )
+        left = min(_TOKENS, max(_FEWEST_TOKENS, _LOGITS // vocab_size))
+        size, rows = min(_ROW, max_length), []
+        for sequence in self._sequences(codec) if self else ():
+            ids = np.array(checked_ids(list(islice(sequence, left)), vocab_size, "the sample"))
             rows += [ids[start : start + size] for start in range(0, len(ids), size)]
             if not (left := left - len(ids)):
                 break
-        if not rows:
+        if self and not rows:
             raise InputError("The sample is empty.")
         return rows
 
-    def _sequences(self, model: Model) -> Iterator[Iterable[int]]:
+    def _sequences(self, codec: Codec | None) -> Iterator[Iterable[int]]:
         if self.fasta is not None:
-            for record in read_fasta(Path(self.fasta).expanduser()):
-                yield (i for part in record_tokens(record, model.text_codec()) for i in part.ids)
+            tokenizer = RecordTokenizer(required(codec))
+            for record in read_fasta(self.fasta):
+                for _, parts in groupby(tokenizer.tokens(record), key=itemgetter(0)):
+                    yield (token for _, part in parts for token in part.ids.tolist())
+            tokenizer.finish()
         elif self.text is not None:
-            text, codec = _read(self.text), model.text_codec()
-            by_line = isinstance(codec, Alphabet) and "\n" not in codec.ids
-            yield from map(codec.encode, map(str.strip, text.splitlines()) if by_line else [text])
+            codec, text = required(codec), _read(self.text)
+            by_line = UNKNOWN in codec.tokens("\n").ids
+            lines = filter(None, map(str.strip, text.splitlines()))
+            yield from map(codec.encode, lines if by_line else [text])
         elif isinstance(self.ids, str | os.PathLike):
             yield from (parse_ids(line, str(self.ids)) for line in _read(self.ids).splitlines())
         else:
@@ -80,11 +86,13 @@ def own_rows(model: Model) -> tuple[str, list[np.ndarray]]:
 
 
 def _read(path: PathLike) -> str:
+    problem = f"Cannot read {input_name(path)} as UTF-8 text"
     try:
-        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
-            text = file.read(_CHARACTERS)
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"Cannot read {path} as UTF-8 text: {error}.") from None
+        with open_input(path) as file:
+            text = io.TextIOWrapper(file, "utf-8-sig").read(_CHARACTERS + 1)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{problem}: {error}.") from None
     if "\0" in text:
-        raise InputError(f"Cannot read {path} as UTF-8 text: it holds NUL characters.")
-    return text
+        raise InputError(f"{problem}: it holds NUL characters.")
+    # A word or an id that the limit has cut in two is left out.
+    return text.rsplit(maxsplit=1)[0] if len(text) > _CHARACTERS and text.strip() else text

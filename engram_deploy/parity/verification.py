@@ -1,9 +1,8 @@
 """Verifying a bundle against its source or against recorded outputs."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from engram_deploy.bundle import Bundle, PathLike
+from engram_deploy.bundle import Bundle, PathLike, user_path
 from engram_deploy.bundle.manifest import Encoder
 from engram_deploy.errors import InputError, listing
 from engram_deploy.models.spec import ModelSpec
@@ -29,7 +28,9 @@ def verify(
     source: "Source | None" = None,
     *,
     config: "ConfigLike" = None,
+    revision: str | None = None,
     adapter: PathLike | None = None,
+    trained_base: bool = False,
     expected: PathLike | None = None,
     text: PathLike | None = None,
     fasta: PathLike | None = None,
@@ -54,7 +55,7 @@ def verify(
     with progress("Checking digests"):
         problems = [f"{name} does not match its digest." for name in opened.changed_files()]
     model = opened.manifest.model
-    recording = None if expected is None else read_recording(Path(expected).expanduser())
+    recording = None if expected is None else read_recording(user_path(expected))
     reference: Reference
     if model.kind == "encoder":
         reference = _module(model, source) if recording is None else RecordedCall(model, recording)
@@ -64,7 +65,14 @@ def verify(
         from engram_deploy.checkpoints import read_checkpoint
 
         assert source is not None
-        checkpoint = read_checkpoint(source, config, adapter)
+        checkpoint = read_checkpoint(
+            source,
+            config,
+            adapter,
+            revision=revision,
+            trained_base=trained_base,
+            max_length=opened.manifest.options.max_length,
+        )
         if checkpoint.spec.vocab_size != model.vocab_size:
             raise InputError(
                 f"The source has a vocabulary of {checkpoint.spec.vocab_size:,} and the bundle one "

@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from engram_deploy.bundle import Bundle, PathLike
+from engram_deploy.bundle import Bundle, PathLike, read_whole
 from engram_deploy.bundle.manifest import MAX_LENGTH
 from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.errors import InputError, listing
@@ -27,8 +27,9 @@ from engram_deploy.runtimes.decoding.scheduler import Scheduler
 from engram_deploy.runtimes.decoding.settings import Options, checked_settings
 from engram_deploy.runtimes.encoder import EncoderRuntime
 from engram_deploy.runtimes.inputs import Rows, checked_ids, checked_prompts, whole_number
+from engram_deploy.runtimes.text import open_codec, required
 from engram_deploy.runtimes.text.chat import Messages, render_chat
-from engram_deploy.runtimes.text.codecs import Codec, Subwords, open_codec
+from engram_deploy.runtimes.text.codec import Codec
 from engram_deploy.runtimes.text.streaming import TextStream
 
 MAX_ROWS = 1 << 16
@@ -39,12 +40,22 @@ def load(
     bundle: PathLike, backend: BackendName = "auto", threads: int | None = None, device: int = 0
 ) -> "Model":
     """Opens a bundle. `threads` defaults to one for each physical core; `device` numbers a GPU."""
+
+    def checked(opened: Bundle) -> Model:
+        opened.check_digests()
+        return open_model(opened, backend, threads, device)
+
+    with progress("Loading the model"):
+        return read_whole(bundle, checked, Model.close)
+
+
+def open_model(bundle: Bundle, backend: BackendName, threads: int | None, device: int) -> "Model":
+    """For this package's use: `load` without its checks on the files."""
     if threads is not None:
         threads = whole_number(threads, "threads", 1, MAX_THREADS)
-    opened = Bundle.open(bundle)
-    with progress("Loading the model"):
-        chosen = choose_backend(opened, backend, threads, whole_number(device, "device", 0))
-        return Model(opened, *chosen)
+    return Model(
+        bundle, *choose_backend(bundle, backend, threads, whole_number(device, "device", 0))
+    )
 
 
 class Model:
@@ -146,16 +157,19 @@ class Model:
     def encode(self, text: str) -> list[int]:
         return self.text_codec().encode(text)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """The prompt for the assistant's reply to `[{"role": "user", "content": ...}, ...]`."""
+    def encode_chat(self, messages: Messages, tools: Any = None, **variables: Any) -> list[int]:
+        """The prompt for the assistant's reply to `[{"role": "user", "content": ...}, ...]`.
+
+        The template also gets `tools`, as JSON schemas, and `variables` such as `enable_thinking`.
+        """
         codec, chat = self.text_codec(), self.bundle.manifest.text.chat
-        if chat is None or not isinstance(codec, Subwords):
+        if chat is None:
             raise InputError(
                 "This bundle has no chat template. Its source needs a tokenizer.json, with a "
                 "chat_template.jinja or a chat_template in tokenizer_config.json."
             )
         # The template writes the special tokens itself.
-        return codec.tokenize(render_chat(chat, messages), add_special_tokens=False).ids
+        return codec.encode(render_chat(chat, messages, tools, **variables), bare=True)
 
     def decode(self, ids: Iterable[int]) -> str:
         checked = checked_ids(ids, self.vocab_size, "the ids")
@@ -190,10 +204,16 @@ class Model:
         self, prompts: Rows, max_new_tokens: int | None, options: Options, text: bool = False
     ) -> tuple[Scheduler, list[Sequence]]:
         self.check_causal()
-        defaults = Options(stop_ids=self.stop_ids, speculate=self.speculates)
+        own = self.bundle.manifest.text
+        defaults = Options(
+            stop_ids=self.stop_ids,
+            speculate=self.speculates,
+            repetition_penalty=own.repetition_penalty,
+        )
         settings = checked_settings(
             max_new_tokens, options, defaults, self.vocab_size, self.max_length
         )
+        settings = settings.banning(own.banned_ids, own.banned_first_ids)
         codec = self.text_codec() if settings.stop else self.codec if text else None
         if codec and settings.stop:
             # A special token never shows in the text, so it stops by its id.
@@ -239,10 +259,4 @@ class Model:
             )
 
     def text_codec(self) -> Codec:
-        if self.codec is None:
-            raise InputError(
-                "This bundle has no tokenizer or alphabet, so it takes ids, not text. "
-                'To use text, export with an "alphabet" in the config or a tokenizer.json beside '
-                "the weights."
-            )
-        return self.codec
+        return required(self.codec)

@@ -67,8 +67,7 @@ def build_engine(
     turing = _for_turing(manifest, library, turing, device)
     _check_memory(manifest.files[WEIGHTS_FILE].size, gpu)
     with progress("Checking digests"):
-        if changed := opened.changed_files():
-            raise BundleError(f"{listing(changed)} no longer matches its digest. Export again.")
+        opened.check_digests()
     if manifest.options.hash == "plugin" and gpu:
         from engram_deploy.plugins import tensorrt_plugin
 
@@ -85,7 +84,7 @@ def build_engine(
         with deferring_signals() as interrupted, gpu.current() if gpu else nullcontext():
             compiled = compile_engine(trt, opened.graph(), sizes, cache, turing, interrupted)
         with deferring_signals():  # an engine must not be left beside the record of another
-            _replace(path, compiled.engine)
+            _replace(opened, path, compiled.engine)
             record = EngineRecord(
                 library=library,
                 version=trt.__version__,
@@ -97,8 +96,8 @@ def build_engine(
                 file=record_file(path),
             )
             content = record.model_dump_json(indent=1).encode()
-            _replace(engines.record_path(opened, library), content)
-            _replace(cache_path, compiled.timing_cache)
+            _replace(opened, engines.record_path(opened, library), content)
+            _replace(opened, cache_path, compiled.timing_cache)
     except OSError as error:
         raise BundleError(f"Cannot write the engine into {opened.path}: {error}.") from error
     with suppress(OSError):  # without the marker, `auto` says why it passes the engine over
@@ -195,6 +194,7 @@ def profiles(manifest: Manifest, max_batch: int, max_chunk: int) -> list[Profile
     return [prefill, decode] if manifest.model.decodes else [prefill]
 
 
-def _replace(path: Path, content: Any) -> None:
-    with staged_file(path) as unfinished:
+def _replace(bundle: Bundle, path: Path, content: Any) -> None:
+    """An engine holds the weights, so it is no more readable than they are."""
+    with staged_file(path, like=bundle.path / WEIGHTS_FILE) as unfinished:
         unfinished.write_bytes(content)

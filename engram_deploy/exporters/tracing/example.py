@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from engram_deploy.checkpoints.live_calls import call, named_example
 from engram_deploy.checkpoints.live_layers import LiveLayer
-from engram_deploy.errors import ExportError, listing
+from engram_deploy.errors import CheckpointError, ExportError, listing
 
 _DEFAULT_CONTEXT = 2048  # for a module that states none; longer ones take too long to try
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len")
@@ -19,6 +19,12 @@ _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len")
 
 class Example:
     def __init__(self, module: nn.Module, inputs: Any) -> None:
+        for name, weight in module.named_parameters():
+            if not weight.is_cpu or (weight.is_floating_point() and weight.dtype != torch.float32):
+                raise CheckpointError(
+                    f"{name} is {weight.dtype} on {weight.device}. Tracing needs fp32 on the CPU: "
+                    "pass `module.float().cpu()`."
+                )
         self.module = module
         given = inputs if isinstance(inputs, tuple) else (inputs,)
         self.positional = 0 if isinstance(inputs, Mapping) else len(given)

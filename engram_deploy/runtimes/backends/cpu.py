@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 import onnxruntime as ort
@@ -9,7 +10,8 @@ import psutil
 
 from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.dtypes import DTYPES
-from engram_deploy.bundle.manifest import PORTABLE_GRAPH_FILE, StateSpec
+from engram_deploy.bundle.manifest import PORTABLE_GRAPH_FILE, WEIGHTS_FILE, StateSpec
+from engram_deploy.bundle.mapped_file import MappedFile
 from engram_deploy.errors import BackendError, OutOfMemoryError
 from engram_deploy.runtimes.backends.base import Buffer, Limits
 from engram_deploy.runtimes.backends.ort_session import open_session, run_bound, session_options
@@ -32,20 +34,29 @@ class CpuBackend:
         options.enable_mem_reuse = False  # 5% faster on small models; memory is still pooled
         graph = bundle.graph(PORTABLE_GRAPH_FILE)
         self.ports = bundle.manifest.model.ports(graph.name)
-        self._session = open_session(graph, options, "CPUExecutionProvider", {})
+        self._weights = bundle.mapped(WEIGHTS_FILE)
+        self._session = self._weights.read_by(
+            lambda: open_session(graph, options, "CPUExecutionProvider", {})
+        )
 
     def allocate(self, rows: int, capacity: int) -> "CpuState":
-        return CpuState(self._session, self._states, rows, capacity)
+        return CpuState(self._session, self._weights, self._states, rows, capacity)
 
     def close(self) -> None:
         self._session = None
+        self._weights.close()
 
 
 class CpuState:
     def __init__(
-        self, session: ort.InferenceSession, states: tuple[StateSpec, ...], rows: int, capacity: int
+        self,
+        session: ort.InferenceSession,
+        weights: MappedFile,
+        states: tuple[StateSpec, ...],
+        rows: int,
+        capacity: int,
     ) -> None:
-        self._session = session
+        self._session, self._weights = session, weights
         size = sum(state.nbytes(rows, capacity) for state in states)
         if size > (memory := psutil.virtual_memory().total):
             raise OutOfMemoryError(
@@ -59,7 +70,7 @@ class CpuState:
         self, rows: range, inputs: list[Buffer], outputs: list[Buffer], repeated: bool
     ) -> "CpuCall":
         views = {state: buffer[rows.start : rows.stop] for state, buffer in self._buffers.items()}
-        return CpuCall(self._session, views, inputs, outputs)
+        return CpuCall(self._session, self._weights, views, inputs, outputs)
 
     def copy_row(self, row: int, source: "CpuState", source_row: int, length: int) -> None:
         for state, buffer in self._buffers.items():
@@ -78,29 +89,28 @@ class CpuCall:
     def __init__(
         self,
         session: ort.InferenceSession,
+        weights: MappedFile,
         states: dict[StateSpec, np.ndarray],
         inputs: list[Buffer],
         outputs: list[Buffer],
     ) -> None:
         self.arrays = {b.name: np.empty(b.shape, b.dtype) for b in inputs + outputs}
-        self._session, self._binding = session, session.io_binding()
+        binding = session.io_binding()
+        self._weights, self._run = weights, partial(run_bound, session, binding)
         self._states = states  # the binding holds bare addresses
         # One buffer as both past and present is what makes the operators work in place.
         reads = {p.name: self.arrays[p.name] for p in inputs} | {s.input: states[s] for s in states}
         writes = {p.name: self.arrays[p.name] for p in outputs}
         writes |= {s.output: states[s] for s in states}
         try:
-            for bind, arrays in (
-                (self._binding.bind_input, reads),
-                (self._binding.bind_output, writes),
-            ):
+            for bind, arrays in (binding.bind_input, reads), (binding.bind_output, writes):
                 for name, array in arrays.items():
                     bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
         except RuntimeError as error:
             raise BackendError(f"The graph does not match its manifest: {error}") from error
 
     def run(self) -> None:
-        run_bound(self._session, self._binding)
+        self._weights.read_by(self._run)
 
     def fetch(self, name: str, rows: Iterable[int]) -> None:
         """Every output is on the host already."""

@@ -1,6 +1,6 @@
 """Choosing the next token of every row at once, each row under its own settings.
 
-The order is the one that transformers uses: bias, penalty, banned stop ids, the user's processor,
+The order is the one that transformers uses: bias, penalty, banned ids, the user's processor,
 temperature, top-k, top-p, min-p. A token is drawn by inverse CDF in the order of the ids, so a seed
 gives the same token from a GPU's candidates as from all the logits.
 """
@@ -33,6 +33,7 @@ class Sampler:
             settings.logit_bias
             or settings.repetition_penalty != 1
             or settings.min_new_tokens
+            or settings.banned_first_ids
             or settings.logits_processor
         )
         # How many of the largest logits decide its choice, provided that none can be raised.
@@ -64,6 +65,8 @@ class Sampler:
             scores[columns] *= np.where(scores[columns] > 0, 1 / penalty, penalty)
         if len(self._ids) - self._prompt_length < settings.min_new_tokens:
             scores[_locate(np.fromiter(settings.stop_ids, np.int64), ids)[0]] = -np.inf
+        if settings.banned_first_ids and len(self._ids) == self._prompt_length:
+            scores[_locate(np.fromiter(settings.banned_first_ids, np.int64), ids)[0]] = -np.inf
         if settings.logits_processor:
             logits = scores.astype(np.float32)
             result = settings.logits_processor(list(self._ids), logits)

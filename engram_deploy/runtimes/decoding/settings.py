@@ -1,10 +1,10 @@
 """The options of one request, checked before it is queued."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, TypedDict
+from typing import Any, Self, TypedDict
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Options(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     min_p: float | None
-    repetition_penalty: float
+    repetition_penalty: float | None
     logit_bias: Mapping[int, float] | None
     logits_processor: LogitsProcessor | None
     seed: int | None
@@ -57,6 +57,17 @@ class Settings:
     logprobs: bool
     keep_last: int | None
     speculate: bool
+    banned_first_ids: frozenset[int] = frozenset()
+
+    def banning(self, always: Collection[int], first: Collection[int]) -> Self:
+        """With the model's own bans, except on the ids to which the user has given a bias."""
+        if not (always or first):
+            return self
+        return replace(
+            self,
+            logit_bias=dict.fromkeys(always, -math.inf) | self.logit_bias,
+            banned_first_ids=frozenset(first).difference(self.logit_bias),
+        )
 
     def new_tokens_after(self, prompt_length: int, max_length: int) -> int:
         """The most tokens to make for one prompt."""
@@ -76,7 +87,7 @@ class Settings:
 def checked_settings(
     max_new_tokens: int | None, given: Options, defaults: Options, vocab_size: int, max_length: int
 ) -> Settings:
-    """`defaults` are the model's own `stop_ids` and `speculate`. None means the default."""
+    """`defaults` are the model's own. None means the default."""
     if unknown := given.keys() - Options.__annotations__.keys():
         raise TypeError(f"There is no option {min(unknown)!r}.")
     options: dict[str, Any] = {**defaults, **{k: v for k, v in given.items() if v is not None}}

@@ -1,6 +1,6 @@
 """A request's text as it is made, cut off at the first stop string."""
 
-from engram_deploy.runtimes.text.codecs import Codec
+from engram_deploy.runtimes.text.codec import Codec
 
 
 class TextStream:
