@@ -43,6 +43,9 @@ ENGINE_FILES = tuple(
 
 # No separators, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+BranchName = Annotated[
+    str, Field(pattern=r"^(engrams\.\d+|layers\.\d+\.(attention|feed_forward))$")
+]
 
 
 class ExportOptions(Frozen):
@@ -62,8 +65,8 @@ class ExportOptions(Frozen):
             raise ValueError("--hash plugin is a TensorRT plugin, and needs --target tensorrt")
         if self.hash == "plugin" and self.tables_on == "host":
             raise ValueError("with --tables-on host the runtime hashes, so drop --hash plugin")
-        if not self.lossy and (self.max_kl, self.min_top1) != (None, None):
-            raise ValueError("--max-kl and --min-top1 are budgets for --weights or --tables")
+        if not self.rounds and (self.max_kl, self.min_top1) != (None, None):
+            raise ValueError("--max-kl and --min-top1 are budgets for a bundle that rounds")
         return self
 
     @property
@@ -75,6 +78,11 @@ class ExportOptions(Frozen):
     @property
     def lossy(self) -> bool:
         return bool(self.weights or self.tables)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the bundle stores other numbers than fp32 would."""
+        return self.lossy or self.precision != "fp32"
 
     @property
     def rounds_inputs(self) -> bool:
@@ -130,6 +138,8 @@ class Decoder(Frozen):
     states: tuple[StateSpec, ...]
     capacity: PositiveInt | None  # set where the graph fixes the state's length
     graphs: dict[FileName, Ports]
+    # The branches that are computed at a smaller size to fit fp16, each with its power of two.
+    shifts: dict[BranchName, Annotated[int, Field(gt=0, lt=128)]] = Field(default_factory=dict)
 
     @property
     def engram(self) -> EngramSpec | None:

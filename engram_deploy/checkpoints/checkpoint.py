@@ -25,7 +25,7 @@ class Checkpoint:
     spec: ModelSpec
     tensors: dict[str, Tensor]  # under the reference model's names; no head where it is tied
     largest: dict[str, float]  # each tensor's largest magnitude, under its name in the source
-    table_labels: tuple[str, ...]  # the names of Engram's tables in the source
+    labels: dict[str, str]  # the name in the source of each of `tensors`
     text_source: TextSource = field(default_factory=TextSource)
     module: nn.Module | None = None  # the user's live model, if that was the source
     base: "Checkpoint | None" = None  # the model without its adapter, if it has one
@@ -81,8 +81,7 @@ def check_tensors(
     tied = torch.equal(tensors[EMBEDDING], tensors[HEAD])
     if tied:
         del tensors[HEAD]
-    tables = tuple(names[name] for name in spec.tables)
-    return Checkpoint(spec.model_copy(update={"tied": tied}), tensors, largest, tables)
+    return Checkpoint(spec.model_copy(update={"tied": tied}), tensors, largest, names)
 
 
 def match_tensors(

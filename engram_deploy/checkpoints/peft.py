@@ -73,7 +73,7 @@ def with_adapter(base: Checkpoint, path: Path, accept: Accept) -> Checkpoint:
         spec=spec,
         tensors=base.tensors | tensors,
         largest=base.largest | largest,
-        table_labels=tuple(labels[0] for name, labels, _ in parts if name in spec.tables),
+        labels=base.labels | {name: labels[0] for name, labels, _ in parts},
         text_source=text_source,
         module=None,  # a live base model alone is no longer the truth
         base=base,

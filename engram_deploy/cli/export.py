@@ -5,6 +5,7 @@ import typer
 
 from engram_deploy.cli.shared import (
     AdapterOption,
+    CheckLengthOption,
     ConfigOption,
     FastaOption,
     IdsOption,
@@ -58,6 +59,7 @@ def export(
     ids: IdsOption = None,
     max_kl: MaxKlOption = None,
     min_top1: MinTop1Option = None,
+    check_length: CheckLengthOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a checkpoint as an ONNX bundle, and verify it."""
@@ -83,6 +85,7 @@ def export(
         ids=ids_or_file(ids),
         max_kl=max_kl,
         min_top1=min_top1,
+        check_length=check_length,
     )
     options, verification = bundle.manifest.options, bundle.manifest.verification
     if as_json:

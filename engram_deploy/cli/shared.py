@@ -43,10 +43,18 @@ IdsOption = Annotated[
     typer.Option(metavar="1,2,3|FILE", help="Also verify on these ids, or on a file of rows."),
 ]
 MaxKlOption = Annotated[
-    float | None, typer.Option(help="The mean KL that quantisation may cost, in nats.")
+    float | None, typer.Option(help="The mean KL that rounding may cost, in nats.")
 ]
 MinTop1Option = Annotated[
     float | None, typer.Option(help="The share of top-1 predictions that it must keep.")
+]
+CheckLengthOption = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N",
+        help="The longest row to verify, in tokens.",
+        show_default="the context, if PyTorch can afford it",
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

@@ -7,6 +7,7 @@ from engram_deploy.cli.shared import (
     AdapterOption,
     BackendOption,
     BundleArgument,
+    CheckLengthOption,
     ConfigOption,
     DeviceOption,
     FastaOption,
@@ -46,6 +47,7 @@ def verify(
     ids: IdsOption = None,
     max_kl: MaxKlOption = None,
     min_top1: MinTop1Option = None,
+    check_length: CheckLengthOption = None,
     save: Annotated[
         Path | None,
         typer.Option(
@@ -73,6 +75,7 @@ def verify(
         ids=ids_or_file(ids),
         max_kl=max_kl,
         min_top1=min_top1,
+        check_length=check_length,
         backend=backend,
         threads=threads,
         device=device,

@@ -1,7 +1,6 @@
 """An export from end to end: read, write, verify, and only then replace an earlier bundle."""
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,11 +17,26 @@ from engram_deploy.exporters.limits import check_tables_fit
 from engram_deploy.exporters.tracing.example import Example
 from engram_deploy.exporters.tracing.writer import write_traced
 from engram_deploy.exporters.writer import write_bundle
-from engram_deploy.options import HashKind, Precision, TablePlace, TableType, Target, WeightType
-from engram_deploy.parity.checks import Settings, check_bundle
+from engram_deploy.options import (
+    BackendName,
+    HashKind,
+    Precision,
+    TablePlace,
+    TableType,
+    Target,
+    WeightType,
+)
+from engram_deploy.parity.checks import Settings
+from engram_deploy.parity.direct_check import check_directly
 from engram_deploy.parity.encoder import ModuleReference
-from engram_deploy.parity.references import Reference, SourceReference
 from engram_deploy.parity.samples import Sample
+from engram_deploy.parity.verification import (
+    Check,
+    check_bundle,
+    check_settings,
+    sample_rows,
+    source_check,
+)
 from engram_deploy.runtimes.backends.device import gpu_problem
 
 # A TensorRT engine holds and reads its whole cache at every step, however little is filled.
@@ -50,6 +64,7 @@ def export(
     ids: Any = None,
     max_kl: float | None = None,
     min_top1: float | None = None,
+    check_length: int | None = None,
 ) -> Bundle:
     """Writes `source` as the folder `bundle`. Raises ParityError if the two do not agree.
 
@@ -69,7 +84,7 @@ def export(
         max_kl=max_kl,
         min_top1=min_top1,
     )
-    sample = Sample(text, fasta, ids)
+    sample, settings = Sample(text, fasta, ids), _settings(options, check_length)
     destination = user_path(bundle).resolve()
     with staged(destination) as folder:
         checkpoint = read_checkpoint(
@@ -90,9 +105,12 @@ def export(
             raise ExportError(
                 f"max_length is {max_length:,}, but the model's max_seq_len is {context:,}."
             )
-        written = write_bundle(checkpoint, options, folder)
+        rows = sample_rows(sample, checkpoint, options.max_length)
+        written = write_bundle(checkpoint, options, folder, rows)
         if verify:
-            written = _verified(written, lambda: SourceReference(checkpoint), sample)
+            written = _verified(
+                written, source_check(written, checkpoint, settings, rows), settings
+            )
     return dataclasses.replace(written, path=destination)
 
 
@@ -104,6 +122,7 @@ def export_module(
     target: Target = "onnxruntime",
     max_length: int | None = None,
     verify: bool = True,
+    check_length: int | None = None,
 ) -> Bundle:
     """Traces a module that holds Engram layers into the folder `bundle`, and leaves it unchanged.
 
@@ -112,12 +131,16 @@ def export_module(
     options = _options(target=target, max_length=1 if max_length is None else max_length)
     if max_length is None:
         options = options.model_copy(update={"max_length": _DEFAULT_CONTEXT[target]})
+    settings = _settings(options, check_length)
     example = Example(unwrapped(module), example_inputs)
     destination = user_path(bundle).resolve()
     with staged(destination) as folder:
         written, encoder = write_traced(example, options, max_length is not None, folder)
         if verify:
-            written = _verified(written, lambda: ModuleReference(encoder, example.module), Sample())
+            reference = ModuleReference(encoder, example.module)
+            written = _verified(
+                written, partial(check_directly, written, reference, settings), settings
+            )
     return dataclasses.replace(written, path=destination)
 
 
@@ -128,25 +151,27 @@ def _options(**fields: Any) -> ExportOptions:
         raise ExportError(f"Invalid option: {field_problems(error)}.") from None
 
 
-def _verified(bundle: Bundle, reference: Callable[[], Reference], sample: Sample) -> Bundle:
-    options = bundle.manifest.options
-    on_cpu = options.precision != "bf16"
-    if not on_cpu and (problem := gpu_problem()):
-        detail = f"bf16 runs only on a GPU. {problem} Run `engram-deploy verify` on one"
-        verification = Verification(status="unverified", detail=detail)
-    else:
-        report = check_bundle(
-            bundle, reference(), Settings("cpu" if on_cpu else "cuda", sample=sample)
+def _settings(options: ExportOptions, check_length: int | None) -> Settings:
+    backend: BackendName | None = "cpu"
+    if options.precision == "bf16":
+        backend = None if gpu_problem() else "cuda"
+    check_settings(options, settings := Settings(backend, check_length=check_length))
+    return settings
+
+
+def _verified(bundle: Bundle, check: Check, settings: Settings) -> Bundle:
+    if not (report := check_bundle(bundle, check, settings)):
+        raise ParityError(f"{report} Nothing was written.")
+    verification, doubt = Verification(status="passed", detail=str(report)), None
+    if bundle.manifest.options.hash == "plugin":
+        doubt = (
+            "only TensorRT runs the plugin: build the engine and run `engram-deploy verify "
+            "--backend tensorrt`. With standard operators in its place"
         )
-        if not report.passed:
-            raise ParityError(f"{report} Nothing was written.")
-        verification = Verification(status="passed", detail=str(report))
-        if options.hash == "plugin":
-            detail = (
-                "only TensorRT runs the plugin: build the engine and run `engram-deploy verify "
-                f"--backend tensorrt`. With standard operators in its place: {report}".rstrip(".")
-            )
-            verification = Verification(status="unverified", detail=detail)
+    elif settings.backend is None:
+        doubt = "bf16 runs only on a GPU: run `engram-deploy verify` on one. Without its rounding"
+    if doubt:
+        verification = Verification(status="unverified", detail=f"{doubt}: {report}".rstrip("."))
     bundle = Bundle(bundle.path, bundle.manifest.model_copy(update={"verification": verification}))
     bundle.save_manifest()
     return bundle

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engram_deploy.bundle.dtypes import DTYPES
 from engram_deploy.checkpoints import row_chunks
+from engram_deploy.models.quantization import narrowed_scales
 
 # What the passes may do with a weight follows from its role, and never from its name.
 Role = Literal[
@@ -78,10 +79,7 @@ def converted(tensor: StreamedTensor, precision: str, role: Role | None = None) 
     dtype = torch_type(precision)
 
     def convert(chunk: Tensor) -> Tensor:
-        if tensor.role == "scales":  # TensorRT refuses a scale of 0, which a tiny one would become
-            limits = torch.finfo(dtype)
-            chunk = chunk.abs().clamp_min(limits.tiny * limits.eps).copysign(chunk)
-        return chunk.to(dtype)
+        return narrowed_scales(chunk, dtype) if tensor.role == "scales" else chunk.to(dtype)
 
     return StreamedTensor(
         str(tensor.name),

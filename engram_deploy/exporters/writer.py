@@ -1,8 +1,9 @@
 """Writing a checkpoint's bundle into an empty folder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from safetensors.torch import save
@@ -25,20 +26,23 @@ from engram_deploy.bundle.manifest import (
 )
 from engram_deploy.checkpoints import Checkpoint, row_chunks
 from engram_deploy.errors import ExportError, listing
-from engram_deploy.exporters.calibration import input_importance
+from engram_deploy.exporters.calibration import activation_ranges, input_importance
 from engram_deploy.exporters.lowering.decoder import DecoderLowering
 from engram_deploy.exporters.lowering.dialects import dialects
 from engram_deploy.exporters.passes import apply_passes
 from engram_deploy.exporters.weight_file import WeightFile
 from engram_deploy.exporters.weights import torch_type
+from engram_deploy.models.backbone import Transformer
 from engram_deploy.models.quantization import Quantizer, balanced
+from engram_deploy.models.rescaling import FP16_MAX, Ranges, shrunk
 from engram_deploy.models.spec import TextSpec
 from engram_deploy.progress import progress
 
-_FP16_MAX = 65504
 
-
-def write_bundle(checkpoint: Checkpoint, options: ExportOptions, folder: Path) -> Bundle:
+def write_bundle(
+    checkpoint: Checkpoint, options: ExportOptions, folder: Path, sample: Sequence[np.ndarray] = ()
+) -> Bundle:
+    """`sample` has rows of the user's own ids, on which an fp16 bundle must not overflow."""
     _check_options(checkpoint, options)
     if tokenizer := checkpoint.text.tokenizer:
         (folder / TOKENIZER_FILE).write_bytes(tokenizer)
@@ -48,11 +52,22 @@ def write_bundle(checkpoint: Checkpoint, options: ExportOptions, folder: Path) -
             importance = input_importance(checkpoint.reference())
         (folder / IMPORTANCE_FILE).write_bytes(save(importance))
     tensors, quantizer = balanced(options, spec.n_layers, checkpoint.tensors, importance)
+    ranges = Ranges()
+    if options.precision == "fp16":
+        with progress("Measuring the range of activations"):
+            ranges = activation_ranges(Transformer.from_tensors(spec, tensors), sample)
+        _check_fp16_range(
+            {
+                f"the {side} of {checkpoint.labels[name]}": size
+                for (name, side), size in ranges.overflows.items()
+            }
+        )
+        tensors = shrunk(tensors, ranges.shifts)
     total = sum(tensor.numel() for tensor in tensors.values())
     with progress("Writing the graph and weights", total) as advance:
         with WeightFile(folder / WEIGHTS_FILE, advance) as weights:
             lowerings = {
-                name: DecoderLowering(dialect, options, spec, tensors)
+                name: DecoderLowering(dialect, options, spec, tensors, ranges)
                 for name, dialect in dialects(options).items()
             }
             for name, lowering in lowerings.items():
@@ -69,7 +84,13 @@ def write_bundle(checkpoint: Checkpoint, options: ExportOptions, folder: Path) -
     checkpoint.release_pages()
     main = lowerings[GRAPH_FILE].step
     graphs = {name: lowering.ports for name, lowering in lowerings.items()}
-    decoder = Decoder(spec=spec, states=tuple(main.states), capacity=main.capacity, graphs=graphs)
+    decoder = Decoder(
+        spec=spec,
+        states=tuple(main.states),
+        capacity=main.capacity,
+        graphs=graphs,
+        shifts=dict(ranges.shifts),
+    )
     return write_manifest(folder, options, decoder, checkpoint.text.spec, records)
 
 
@@ -83,9 +104,9 @@ def _forget_inferred_shapes(model: ir.Model) -> None:
 
 def _check_options(checkpoint: Checkpoint, options: ExportOptions) -> None:
     if "fp16" in (options.precision, options.tables):
-        sizes = checkpoint.largest
+        sizes, tables = checkpoint.largest, map(checkpoint.labels.get, checkpoint.spec.tables)
         _check_fp16_range(
-            sizes if options.precision == "fp16" else {n: sizes[n] for n in checkpoint.table_labels}
+            sizes if options.precision == "fp16" else {n: sizes[n] for n in tables if n}
         )
     for flag, given in [
         ("--hash plugin", options.hash),
@@ -106,9 +127,9 @@ def _host_records(rows: Tensor, quantizer: Quantizer) -> Tensor:
 
 
 def _check_fp16_range(largest: Mapping[str, float]) -> None:
-    if outside := [f"{name} ({size:.3g})" for name, size in largest.items() if size > _FP16_MAX]:
+    if outside := [f"{name} ({size:.3g})" for name, size in largest.items() if size > FP16_MAX]:
         raise ExportError(
-            f"fp16 holds values up to {_FP16_MAX:,}, which these exceed: {listing(outside)}. "
+            f"fp16 holds values up to {FP16_MAX:,}, which these exceed: {listing(outside)}. "
             "Use bf16 or fp32."
         )
 

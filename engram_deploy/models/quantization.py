@@ -64,9 +64,14 @@ class Scheme:
         codes = codes_for(plain * torch.tensor(_STEP_FACTORS)[best])
         return codes.to(torch.int8), torch.where(scale == 0, plain, scale)
 
-    def rounded(self, rows: Tensor, importance: Tensor | None = None) -> Tensor:
+    def rounded(
+        self,
+        rows: Tensor,
+        importance: Tensor | None = None,
+        scale_type: torch.dtype = torch.float32,
+    ) -> Tensor:
         codes, scales = self.quantize(rows, importance)
-        return (codes * scales).flatten(1)[:, : rows.shape[1]]
+        return (codes * narrowed_scales(scales, scale_type).float()).flatten(1)[:, : rows.shape[1]]
 
     def pack(self, codes: Tensor, offset: bool) -> Tensor:
         """Codes as bytes, low nibble first: in two's complement, or `offset` to be unsigned."""
@@ -75,6 +80,12 @@ class Scheme:
 
     def _blocks(self, rows: Tensor) -> Tensor:
         return F.pad(rows, (0, -rows.shape[1] % self.block)).unflatten(1, (-1, self.block))
+
+
+def narrowed_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """TensorRT refuses a scale of 0, which a tiny one would become."""
+    limits = torch.finfo(dtype)
+    return scales.abs().clamp_min(limits.tiny * limits.eps).copysign(scales).to(dtype)
 
 
 @dataclass(frozen=True)

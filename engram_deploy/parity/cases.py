@@ -1,21 +1,51 @@
 """The inputs that parity is checked on, and the ways they are fed."""
 
+import bisect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
+from typing import Self
 
 import numpy as np
 
 from engram_deploy.models.spec import ModelSpec
+from engram_deploy.runtimes import Model
 
 _EVERY_LENGTH_UP_TO = 40  # beyond it, only the lengths around each of the fusion's taps
 _CHUNKS = (1, 7, 2, 13, 3, 1, 29)
-_LONG = 2048
-_LONG_LOGITS = 1 << 25  # shortens the long case for large vocabularies, to bound its memory
+_LONG_CHUNK = 1024
+_LONG_LOGITS = 1 << 25  # with a large vocabulary, only some of a long row's positions are compared
 _LONG_AT_LEAST = 600  # over two of the runtime's chunks
+# What one pass over the long row may take. They are fixed, so that every machine checks the same.
+_OPERATIONS, _BYTES = 1e12, 4e9
 
 # Ids for a row of at most the given length.
 Draw = Callable[[int], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How much the loaded bundle takes, and so how much there is to check."""
+
+    length: int
+    rows: int
+    is_chosen: bool = False  # the user has asked for this length, whatever it costs
+
+    @classmethod
+    def of(cls, model: Model, check_length: int | None) -> Self:
+        uncut = None if model.bundle.manifest.model.decodes else model.limits.max_step
+        length = min(filter(None, [model.max_length, uncut, check_length]))
+        return cls(length, model.rows_at_once, check_length is not None)
+
+    def affordable(self, cost: Callable[[int], tuple[float, float]]) -> int:
+        """The longest row whose `cost`, in operations and in bytes, is within bounds."""
+
+        def too_dear(length: int) -> bool:
+            operations, size = cost(length)
+            return length > _LONG_AT_LEAST and (operations > _OPERATIONS or size > _BYTES)
+
+        lengths = range(1, self.length + 1)
+        return self.length if self.is_chosen else bisect.bisect(lengths, False, key=too_dear)
 
 
 @dataclass(frozen=True)
@@ -26,11 +56,18 @@ class Case:
     rewinds: bool = False  # each feed follows wrong ids that were then rewound
     inputs: dict[str, np.ndarray] | None = None  # for an encoder, in place of feeds
     kept: np.ndarray | None = None  # [B, T]: false where those inputs are padding
+    positions: np.ndarray | None = None  # of a single row, if not all of them are compared
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.rows))
 
     def locate(self) -> tuple[np.ndarray, ...]:
         """The row and position of each entry of an output, in which rows lie end to end."""
         if self.kept is not None:
             return np.nonzero(self.kept)
+        if self.positions is not None:
+            return np.zeros_like(self.positions), self.positions
         lengths = [len(ids) for ids in self.rows]
         rows = np.repeat(np.arange(len(lengths)), lengths)
         return rows, np.concatenate([np.arange(length) for length in lengths])
@@ -66,23 +103,51 @@ def short_lengths(spec: ModelSpec) -> list[int]:
     return sorted(edges.union(range(1, min(max(window, 8), _EVERY_LENGTH_UP_TO) + 1)))
 
 
-def decoder_cases(spec: ModelSpec, max_length: int, draw: Draw) -> list[Case]:
+def decoder_length(spec: ModelSpec, extent: Extent, whole_rows: bool) -> int:
+    """`whole_rows` is for a reference that may hold all of a row's logits and attention scores."""
+    heads = 2 * (spec.n_heads + spec.n_kv_heads) * spec.head_dim
+    weights = spec.dim * (spec.n_layers * (heads + 3 * spec.hidden_dim) + spec.vocab_size)
+    pair = 2 * spec.n_layers * spec.n_heads * (spec.head_dim + 32)  # the 32 is for the softmax
+
+    def cost(length: int) -> tuple[float, float]:
+        held = 12 * length * (spec.n_heads * length + spec.vocab_size)
+        return (2 * weights + pair * length) * length, held * (whole_rows or not spec.causal)
+
+    return extent.affordable(cost)
+
+
+def decoder_cases(spec: ModelSpec, extent: Extent, long: int | None, draw: Draw) -> list[Case]:
     def rows(*lengths: int) -> list[np.ndarray]:
-        return [draw(min(length, max_length)) for length in lengths]
+        return [draw(min(length, extent.length)) for length in lengths]
 
     lengths = short_lengths(spec)
     medium = max(48, lengths[-1] + 16)
-    long = max(_LONG_AT_LEAST, medium, min(_LONG, _LONG_LOGITS // spec.vocab_size))
-    cases = [
-        one_by_one(f"lengths 1 to {min(lengths[-1], max_length)}", rows(*lengths)),
-        at_once("long", rows(long)),
-    ]
+    cases = [one_by_one(f"lengths 1 to {min(lengths[-1], extent.length)}", rows(*lengths))]
+    if long:
+        cases.append(_long_case(spec, rows(max(long, medium))))
+    many = f"{extent.rows} rows"
     if not spec.causal:
-        return [*cases, at_once("batched", rows(medium, medium))]
+        return [
+            *cases,
+            at_once("batched", rows(medium, medium)),
+            at_once(many, rows(*[5] * extent.rows)),
+        ]
     ragged = rows(medium, medium // 3, medium // 2)
+    prompts = [1 + row % 3 for row in range(extent.rows)]
     return [
         *cases,
         in_chunks("chunked", rows(medium, medium), _CHUNKS, _CHUNKS),
         in_chunks("ragged", ragged, (5, 1, 11), (1, 0, 4), (0, 9, 1, 1), rewinds=True),
         in_chunks("token by token", rows(medium, medium), (1,), (1,)),
+        in_chunks(many, rows(*(n + 2 for n in prompts)), *((n, 1, 1) for n in prompts)),
     ]
+
+
+def _long_case(spec: ModelSpec, rows: list[np.ndarray]) -> Case:
+    case = in_chunks("long", rows, (_LONG_CHUNK,)) if spec.causal else at_once("long", rows)
+    length, count = len(rows[0]), max(_LONG_LOGITS // spec.vocab_size, 2)
+    if length <= count:
+        return case
+    # Spread at random, with the last: every position is read by those after it.
+    drawn = np.random.default_rng(0).choice(length - 1, count - 1, replace=False)
+    return replace(case, positions=np.append(np.sort(drawn), length - 1))

@@ -42,11 +42,11 @@ def judge(
     )
 
 
-def typical_error(expected: np.ndarray, actual: np.ndarray) -> float:
-    """The least `Tolerance.typical` that would do."""
-    return float(np.quantile(_errors(expected, actual), TYPICAL_SHARE)) / (
-        _root_mean_square(expected) or 1
-    )
+def measured_error(expected: np.ndarray, actual: np.ndarray) -> Tolerance:
+    """The least tolerance that would do. Values that are not finite widen none."""
+    errors = _errors(expected, actual) / (_root_mean_square(expected) or 1)
+    errors = np.where(np.isfinite(errors), errors, 0)
+    return Tolerance(typical=np.quantile(errors, TYPICAL_SHARE), worst=errors.max())
 
 
 def _diverges(

@@ -1,5 +1,6 @@
 """Cases for an encoder, and its two references: the live module, or a recording."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
@@ -7,15 +8,14 @@ import numpy as np
 
 from engram_deploy.bundle.manifest import Encoder, EncoderInput
 from engram_deploy.bundle.ports import Port
-from engram_deploy.errors import InputError, listing
-from engram_deploy.parity.cases import Case
+from engram_deploy.errors import InputError, OutOfMemoryError, listing
+from engram_deploy.parity.cases import Case, Extent
 from engram_deploy.parity.references import Outputs
 
 if TYPE_CHECKING:
     from torch import nn
 
 _MASKS = ("attention_mask", "mask")
-_LONG = 600  # past the local attention windows of the usual encoders
 _SHAPES = ((1, 1), (1, 2), (2, 5), (1, 9), (3, 26), (2, 64))
 
 
@@ -51,36 +51,45 @@ def _case(name: str, encoder: Encoder, inputs: Outputs) -> Case:
 class ModuleReference:
     """The module's own forward pass, at other shapes than the one traced."""
 
+    name = "your module"
+
     def __init__(self, encoder: Encoder, module: "nn.Module") -> None:
         self._encoder, self._module = encoder, module
         self._rng = np.random.default_rng(0)
 
-    def cases(self, max_length: int) -> list[Case]:
-        shapes = [(rows, min(length, max_length)) for rows, length in (*_SHAPES, (1, _LONG))]
+    def cases(self, extent: Extent) -> list[Case]:
+        shapes = [*_SHAPES, (extent.rows, 5), (1, extent.affordable(self._cost))]
+        shapes = [(min(rows, extent.rows), min(length, extent.length)) for rows, length in shapes]
         cases = [
             _case(f"{rows} x {length}", self._encoder, self._draw(rows, length))
             for rows, length in dict.fromkeys(shapes)
         ]
-        if (mask := _mask(self._encoder)) and (length := min(40, max_length)) > 1:
-            real = np.arange(length) < np.c_[[length, length // 2, 1]]
+        if (mask := _mask(self._encoder)) and (length := min(40, extent.length)) > 1:
+            real = np.arange(length) < np.c_[[length // 2, length, 1]][: extent.rows]
             for name, marks in ("right padding", real), ("left padding", real[:, ::-1]):
                 values = (marks == _real_token(mask)).astype(mask.dtype)
                 cases.append(
-                    _case(name, self._encoder, self._draw(3, length) | {mask.name: values})
+                    _case(name, self._encoder, self._draw(len(real), length) | {mask.name: values})
                 )
         return cases
 
-    def outputs(self, case: Case) -> Outputs:
+    def noisy_outputs(self, case: Case, draw: int) -> Outputs:
+        return self.outputs(case, draw)
+
+    def outputs(self, case: Case, draw: int | None = None) -> Outputs:
         import torch
 
         from engram_deploy.checkpoints.live_calls import call
-        from engram_deploy.checkpoints.preservation import preserve_state
+        from engram_deploy.parity.live_module import running
+        from engram_deploy.parity.noise import fp32_noise
 
-        encoder = self._encoder
+        encoder, module = self._encoder, self._module
         inputs = {name: torch.tensor(array) for name, array in (case.inputs or {}).items()}
         try:
-            with preserve_state(self._module):
-                outputs = call(self._module, encoder.arguments | inputs, encoder.positional)
+            with running(module), fp32_noise(module, draw):
+                outputs = call(module, encoder.arguments | inputs, encoder.positional)
+        except OutOfMemoryError:
+            raise
         except Exception as error:
             raise InputError(
                 f"The module itself fails on the case '{case.name}': {type(error).__name__}: "
@@ -92,8 +101,16 @@ class ModuleReference:
             encoder.outputs, case, {name: t.numpy().copy() for name, t in outputs.items()}
         )
 
-    def release(self) -> None:
-        pass
+    def _cost(self, length: int) -> tuple[float, float]:
+        """As for a transformer of its size, whose graph holds every head's scores several times."""
+        from torch import nn
+
+        tables = [m.weight for m in self._module.modules() if isinstance(m, nn.Embedding)]
+        width = max((table.shape[1] for table in tables), default=64)
+        weights = sum(p.numel() for p in self._module.parameters()) - sum(t.numel() for t in tables)
+        sizes = (port.sized(batch=1, length=length) for port in self._encoder.outputs)
+        held = 16 * (width // 32 + 1) * length**2 + 16 * sum(map(math.prod, sizes))
+        return 2 * weights * length * (1 + length / (6 * width)), held
 
     def _draw(self, rows: int, length: int) -> Outputs:
         inputs, mask = {}, _mask(self._encoder)
@@ -114,6 +131,8 @@ class ModuleReference:
 class RecordedCall:
     """An .npz of one call: inputs and outputs under the bundle's names."""
 
+    name = "your recording"
+
     def __init__(self, encoder: Encoder, arrays: Outputs) -> None:
         self._encoder, self._arrays = encoder, arrays
         ids, outputs = encoder.inputs[0].name, [spec.name for spec in encoder.outputs]
@@ -123,12 +142,12 @@ class RecordedCall:
                 f"It holds {listing(arrays) or 'nothing'}."
             )
 
-    def cases(self, max_length: int) -> list[Case]:
+    def cases(self, extent: Extent) -> list[Case]:
         names = [spec.name for spec in self._encoder.inputs if spec.name in self._arrays]
         return [_case("whole", self._encoder, {name: self._arrays[name] for name in names})]
 
     def outputs(self, case: Case) -> Outputs:
         return flattened(self._encoder.outputs, case, self._arrays)
 
-    def release(self) -> None:
-        pass
+    def noisy_outputs(self, case: Case, draw: int) -> Outputs:
+        return {}

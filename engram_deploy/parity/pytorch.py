@@ -1,7 +1,7 @@
-"""Running the PyTorch side of a comparison."""
+"""The PyTorch references of a decoder: the user's live module, and our model. Neither caches."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,56 +9,109 @@ import torch
 from torch import Tensor, nn
 
 from engram_deploy.bundle.ports import HASH_ROWS, LOGITS
-from engram_deploy.checkpoints.preservation import preserve_state
-from engram_deploy.errors import CheckpointError
+from engram_deploy.checkpoints.live_calls import named_outputs
+from engram_deploy.errors import CheckpointError, OutOfMemoryError
 from engram_deploy.models.backbone import Transformer
-from engram_deploy.models.engram import Engram
+from engram_deploy.models.hashing import Hasher
 from engram_deploy.models.past import Past
+from engram_deploy.models.spec import ModelSpec
+from engram_deploy.parity.cases import Case, at_once
+from engram_deploy.parity.live_module import reporting_memory, running, storage_of
+from engram_deploy.parity.noise import fp32_noise
+from engram_deploy.parity.references import Outputs, joined
+
+_Kept = np.ndarray | slice
 
 
-@torch.no_grad()
-def source_outputs(
-    reference: Transformer, module: nn.Module | None, ids: np.ndarray
-) -> dict[str, np.ndarray]:
-    """A live module speaks for itself wherever it can, since its config may not be the truth."""
-    batch = torch.from_numpy(ids)[None]
-    if module is not None and _is_exact(module):
-        logits = _own_logits(module, batch)
-    else:
-        logits = reference(batch)
-    outputs = {LOGITS: logits[0].numpy()}
-    layers = [layer for layer in reference.engrams.values() if isinstance(layer, Engram)]
-    if layers:
-        live = _live_hashers(module)
-        rows = [
-            (live[e.layer].hash(batch) if e.layer in live else e.hash(batch, Past()))
-            + e.embedding.offsets
-            for e in layers
-        ]
-        outputs[HASH_ROWS] = torch.cat(rows, dim=-1)[0].numpy()
-    return outputs
+class ModelReference:
+    name = "our model, built from your config"
+
+    def __init__(self, model: Transformer) -> None:
+        self.model = model
+
+    def outputs(self, case: Case) -> Outputs:
+        with torch.no_grad(), reporting_memory():
+            return _by_row(case, self._logits, self.model.spec, {})
+
+    def noisy_outputs(self, case: Case, draw: int) -> Outputs:
+        with fp32_noise(self.model, draw):
+            return self.outputs(case)
+
+    def _logits(self, ids: Tensor, kept: _Kept) -> Tensor:
+        model = self.model
+        return model.output(model.norm(model.hidden(ids, Past())[:, kept]))[0]
 
 
-def _is_exact(module: nn.Module) -> bool:
-    """In fp16, or with a GPU's TF32, the module's own rounding would swamp the tolerance."""
-    return all(p.dtype == torch.float32 and p.is_cpu for p in module.parameters())
+class LiveReference:
+    """Run in fp32 on the CPU, so that its own rounding hides nothing, unless its code cannot."""
+
+    def __init__(self, module: nn.Module, spec: ModelSpec) -> None:
+        self._module, self._spec = module, spec
+        self.dtype, self._device = storage_of(module)
+        self.name, self.is_exact = "your module", True
+        if (self.dtype, self._device.type) != (torch.float32, "cpu"):
+            try:
+                self.outputs(at_once("", [np.zeros(min(2, spec.max_seq_len), np.int64)]))
+                self.name += ", run in fp32 on the CPU"
+            except CheckpointError:  # as with flash attention
+                kind = str(self.dtype).removeprefix("torch.")
+                self.name += f", which runs only in {kind} on {self._device}"
+                self.is_exact = False
+
+    def outputs(self, case: Case, draw: int | None = None) -> Outputs:
+        module = self._module
+        with (
+            running(module, self._spec, widen=self.is_exact),
+            fp32_noise(module, draw),
+        ):
+            return _by_row(case, self._logits, self._spec, _live_hashers(module))
+
+    def noisy_outputs(self, case: Case, draw: int) -> Outputs:
+        return self.outputs(case, draw)
+
+    def _logits(self, ids: Tensor, kept: _Kept) -> Tensor:
+        try:
+            with reporting_memory():
+                outputs = named_outputs(
+                    self._module(ids if self.is_exact else ids.to(self._device))
+                )
+            logits = outputs[LOGITS]
+            if logits.shape != (expected := (*ids.shape, self._spec.vocab_size)):
+                raise ValueError(f"their shape is {list(logits.shape)}, not {list(expected)}")
+            return logits[0].cpu()[kept].float()
+        except OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise CheckpointError(
+                f"Verification calls the module as module(input_ids), here with {ids.shape[1]:,} "
+                f"ids, and expects logits, but got {type(error).__name__}: {error}. Save its state "
+                "dict and export the file instead."
+            ) from error
 
 
-def _live_hashers(module: nn.Module | None) -> dict[int, Any]:
+def _by_row(
+    case: Case, logits: Callable[[Tensor, _Kept], Tensor], spec: ModelSpec, hashers: dict[int, Any]
+) -> Outputs:
+    kept = slice(None) if case.positions is None else case.positions
+    hasher = Hasher(spec.engram) if spec.engram else None
+
+    def row(ids: np.ndarray) -> Outputs:
+        batch = torch.from_numpy(ids)[None]
+        outputs = {LOGITS: logits(batch, kept).numpy()}
+        if hasher and spec.engram:
+            layers = spec.engram.layers
+            parts = np.split(hasher.rows_from_start(ids), len(layers), axis=1)
+            for index, (layer, constants) in enumerate(layers.items()):
+                own = hashers[layer].hash(batch)[0].numpy() if layer in hashers else None
+                if own is not None and own.shape == parts[index].shape:
+                    parts[index] = own + constants.offsets
+            outputs[HASH_ROWS] = np.concatenate(parts, axis=1)[kept]
+        return outputs
+
+    return joined(map(row, case.rows))
+
+
+def _live_hashers(module: nn.Module) -> dict[int, Any]:
     """Copies of upstream's hashers, which cache their multipliers when called."""
-    layers: list[Any] = [m for m in (module.modules() if module else ()) if hasattr(m, "hasher")]
+    layers: list[Any] = [m for m in module.modules() if hasattr(m, "hasher")]
     return {m.layer_id: copy.deepcopy(m.hasher) for m in layers if hasattr(m, "layer_id")}
-
-
-def _own_logits(module: nn.Module, ids: Tensor) -> Tensor:
-    try:
-        with preserve_state(module):
-            output = module(ids)
-        if isinstance(output, Mapping):
-            output = output[LOGITS]
-        return (output[0] if isinstance(output, tuple | list) else output).float()
-    except Exception as error:
-        raise CheckpointError(
-            f"Verification calls the module as module(input_ids) and expects logits, but got "
-            f"{type(error).__name__}: {error}. Save its state dict and export the file instead."
-        ) from error

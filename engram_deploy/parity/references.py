@@ -1,12 +1,12 @@
-"""What a bundle is compared with: its PyTorch source, or outputs that the user recorded."""
+"""What a bundle is compared with: the interface, and outputs that the user recorded."""
 
 import math
 import zipfile
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -14,24 +14,20 @@ from engram_deploy.bundle.ports import HASH_ROWS, INPUT_IDS, LOGITS
 from engram_deploy.errors import InputError, listing
 from engram_deploy.models.hashing import Hasher
 from engram_deploy.models.spec import ModelSpec
-from engram_deploy.parity.cases import Case, at_once, decoder_cases
-
-if TYPE_CHECKING:
-    from engram_deploy.checkpoints import Checkpoint
-    from engram_deploy.models.backbone import Transformer
+from engram_deploy.parity.cases import Case, Extent, at_once, decoder_cases
 
 MAX_RECORDED_BYTES = 8 << 30
 Outputs = dict[str, np.ndarray]
 
 
 class Reference(Protocol):
-    def cases(self, max_length: int) -> list[Case]: ...
+    name: str  # as the verdict calls it
 
     def outputs(self, case: Case) -> Outputs:
         """`[entries, values]` by output name, with the rows end to end."""
 
-    def release(self) -> None:
-        """Called once all outputs are taken."""
+    def noisy_outputs(self, case: Case, draw: int) -> Outputs:
+        """The same under another draw of fp32's rounding errors, or none if it cannot be run."""
 
 
 def joined(rows: Iterable[Outputs]) -> Outputs:
@@ -39,30 +35,11 @@ def joined(rows: Iterable[Outputs]) -> Outputs:
     return {name: np.concatenate([row[name] for row in parts]) for name in parts[0]}
 
 
-class SourceReference:
-    """The uncached PyTorch forward: of the source itself, or of a `model` made from it."""
-
-    def __init__(self, checkpoint: "Checkpoint", model: "Transformer | None" = None) -> None:
-        self.checkpoint, self._model = checkpoint, model or checkpoint.reference()
-        self._module = None if model else checkpoint.module
-
-    def cases(self, max_length: int) -> list[Case]:
-        spec, rng = self.checkpoint.spec, np.random.default_rng(0)
-        return decoder_cases(spec, max_length, lambda n: rng.integers(spec.vocab_size, size=n))
-
-    def outputs(self, case: Case) -> Outputs:
-        from engram_deploy.parity.pytorch import source_outputs
-
-        return joined(source_outputs(self._model, self._module, ids) for ids in case.rows)
-
-    def release(self) -> None:
-        self.checkpoint.release_pages()
-
-
 @dataclass
 class RecordedReference:
     """An .npz of `input_ids`, `logits` and, optionally, each layer's `hash_<layer>`."""
 
+    name = "your recording"
     spec: ModelSpec
     arrays: Outputs
     _origins: dict[bytes, int] = field(default_factory=dict)  # the recorded row of each drawn one
@@ -94,11 +71,11 @@ class RecordedReference:
         if ids.min() < 0 or ids.max() >= self.spec.vocab_size:
             raise InputError(f"The expected input_ids must be 0 to {self.spec.vocab_size - 1}.")
 
-    def cases(self, max_length: int) -> list[Case]:
+    def cases(self, extent: Extent) -> list[Case]:
         ids = self.arrays[INPUT_IDS].astype(np.int64)
-        if ids.shape[1] > max_length:
+        if ids.shape[1] > extent.length and not (extent.is_chosen and self.spec.causal):
             raise InputError(
-                f"The expected rows have {ids.shape[1]:,} ids; the context holds {max_length:,}."
+                f"The expected rows have {ids.shape[1]:,} ids; the context holds {extent.length:,}."
             )
         turns = cycle(range(len(ids)))
 
@@ -107,11 +84,11 @@ class RecordedReference:
             self._origins.setdefault(ids[row, :length].tobytes(), row)
             return ids[row, :length]
 
-        whole = at_once("whole", [draw(max_length) for _ in ids])
+        whole = at_once("whole", [draw(extent.length) for _ in ids])
         if not self.spec.causal:  # only a causal model's prefixes have the recorded logits
             return [whole]
-        others = decoder_cases(self.spec, ids.shape[1], draw)
-        return [whole, *(case for case in others if case.name != "long")]
+        recorded = replace(extent, length=min(extent.length, ids.shape[1]))
+        return [whole, *decoder_cases(self.spec, recorded, None, draw)]
 
     def outputs(self, case: Case) -> Outputs:
         return joined(map(self._row, case.rows))
@@ -131,8 +108,8 @@ class RecordedReference:
             outputs[HASH_ROWS] = np.concatenate(parts, axis=1)
         return outputs
 
-    def release(self) -> None:
-        pass
+    def noisy_outputs(self, case: Case, draw: int) -> Outputs:
+        return {}
 
 
 def read_recording(path: Path) -> Outputs:

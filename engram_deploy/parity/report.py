@@ -1,9 +1,14 @@
 """The result of a verification."""
 
-from pydantic import computed_field
+from dataclasses import dataclass, field
+from typing import Self
+
+from pydantic import Field, computed_field
 
 from engram_deploy.models.spec import Frozen
-from engram_deploy.parity.tolerances import Budget, Tolerance
+from engram_deploy.parity.cases import Case
+from engram_deploy.parity.references import Reference
+from engram_deploy.parity.tolerances import EXACT, Tolerance
 
 
 class Divergence(Frozen):
@@ -28,15 +33,28 @@ class CaseResult(Frozen):
     top1_agreement: float | None = None
     divergence: Divergence | None = None
 
+    def labelled(self, label: str) -> Self:
+        name = f"{label}: {self.name}"
+        divergence = self.divergence and self.divergence.model_copy(update={"case": name})
+        return self.model_copy(update={"name": name, "divergence": divergence})
+
+
+class Budget(Frozen):
+    """What rounding may cost against the unrounded source."""
+
+    max_kl: float = Field(ge=0, allow_inf_nan=False)  # mean, in nats
+    min_top1: float = Field(ge=0, le=1)
+
 
 class Loss(Frozen):
-    """What a lossy bundle's rounding costs, against the unquantised source."""
+    """What a bundle's rounding costs, against the unrounded source."""
 
     sample: str
     positions: int
     max_error: float
     kl: float
     top1_agreement: float
+    gain: float  # in nats a token: what the source knows, over a guess that ignores the context
     budget: Budget
 
     @property
@@ -45,20 +63,43 @@ class Loss(Frozen):
 
     def __str__(self) -> str:
         return (
-            f"Rounding costs KL {self.kl:.1e} (budget {self.budget.max_kl:.1e}) and keeps "
+            f"Rounding costs KL {self.kl:.1e} (budget {self.budget.max_kl:.1e}; the model gains "
+            f"{self.gain:.1e} from context) and keeps "
             f"{self.top1_agreement:.2%} of top-1 predictions (budget {self.budget.min_top1:.0%}) "
             f"over {self.positions:,} positions of {self.sample}."
         ) + ("" if self.within_budget else " Round less, or accept it with --max-kl or --min-top1.")
 
 
+class HashCheck(Frozen):
+    """The source's loss on the sample, in nats a token, with its own hash and with others."""
+
+    tokens: int
+    loss: float
+    scrambled_loss: float
+    confirmed: bool  # its own constants do better by more than chance
+
+    def __str__(self) -> str:
+        figures = (
+            f"Over {self.tokens:,} tokens of your sample, the loss is {self.loss:.4f} with the "
+            f"config's hash and {self.scrambled_loss:.4f} with a scrambled one."
+        )
+        doubt = " That is no clear gain: if the model is trained, its `seed` is probably wrong."
+        return figures + ("" if self.confirmed else doubt)
+
+
 class Report(Frozen):
-    """For a lossy bundle, `cases` look for faults and the three figures are those of `loss`."""
+    """For a bundle that rounds, `cases` look for faults and the three figures are `loss`'s."""
 
     backend: str
-    tolerance: Tolerance
+    reference: str  # what the bundle was compared with
+    length: int  # of the longest row that was run
+    max_length: int  # the bundle's context
+    rows: int  # the most that were run together
+    tolerance: Tolerance  # of the run on the backend
     problems: list[str]  # faults that belong to no case, such as a changed file
     cases: list[CaseResult]
     loss: Loss | None = None
+    hash_check: HashCheck | None = None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -93,7 +134,13 @@ class Report(Frozen):
         return self.passed
 
     def __str__(self) -> str:
-        parts = [f"Parity {'passed' if self.passed else 'FAILED'} on {self.backend}."]
+        length = f"{self.length:,} of the context's {self.max_length:,} tokens"
+        if self.length == self.max_length:
+            length = f"the whole context of {self.length:,} tokens"
+        parts = [
+            f"Parity {'passed' if self.passed else 'FAILED'} on {self.backend}, against "
+            f"{self.reference}. Checked: {length}, and batches of up to {self.rows}."
+        ]
         if self.loss:
             parts.append(str(self.loss))
         elif self.max_error is not None:
@@ -104,8 +151,45 @@ class Report(Frozen):
             parts.append(f"{figures} over {positions:,} positions.")
         if self.first_divergence:
             parts.append(f"First divergence: {self.first_divergence}.")
-        return " ".join(parts + self.problems)
+        return " ".join(parts + self.problems + [str(self.hash_check)] * bool(self.hash_check))
 
     def _mean(self, values: list[float | None]) -> float | None:
         known = [(v, c.positions) for v, c in zip(values, self.cases, strict=True) if v is not None]
         return sum(v * n for v, n in known) / sum(n for _, n in known) if known else None
+
+
+@dataclass
+class Findings:
+    """A report in the making."""
+
+    reference: Reference  # what `--save` records
+    reference_name: str
+    inputs: list[Case]
+    tolerance: Tolerance = EXACT
+    problems: list[str] = field(default_factory=list)
+    cases: list[CaseResult] = field(default_factory=list)
+    loss: Loss | None = None
+    hash_check: HashCheck | None = None
+
+    def case_to_replay(self) -> Case:
+        failed = {result.name.rpartition(": ")[2] for result in self.cases if result.divergence}
+        return next((case for case in self.inputs if case.name in failed), self.inputs[0])
+
+    def report(self, backend: str, max_length: int, rows_at_once: int) -> Report:
+        together = (
+            sum(map(bool, feed))
+            for case in self.inputs
+            for feed in case.feeds or [[1] * len(case.rows)]
+        )
+        return Report(
+            backend=backend,
+            reference=self.reference_name,
+            length=max(len(ids) for case in self.inputs for ids in case.rows),
+            max_length=max_length,
+            rows=min(rows_at_once, max(together)),
+            tolerance=self.tolerance,
+            problems=self.problems,
+            cases=self.cases,
+            loss=self.loss,
+            hash_check=self.hash_check,
+        )

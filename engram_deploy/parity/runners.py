@@ -9,10 +9,10 @@ from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 
 from engram_deploy.bundle.ports import HASH_ROWS, LOGITS
-from engram_deploy.errors import BackendError
+from engram_deploy.errors import BackendError, OutOfMemoryError
 from engram_deploy.parity.cases import Case
 from engram_deploy.parity.encoder import flattened
-from engram_deploy.parity.references import Outputs, Reference, joined
+from engram_deploy.parity.references import Outputs, joined
 from engram_deploy.runtimes import Batch, Model
 
 CASE = "case"
@@ -24,19 +24,21 @@ class CaseRunner(BaseRunner):
     def __init__(self, name: str, cases: Sequence[Case], advance: Callable[[float], None]) -> None:
         super().__init__(name=name)
         self.failures: dict[str, str] = {}  # by case
-        self._cases, self._advance = cases, advance
+        self.cases, self._advance = cases, advance
 
     def get_input_metadata_impl(self) -> TensorMetadata:
         return TensorMetadata().add(CASE, np.int64, (1,))
 
     def infer_impl(self, feed_dict: Mapping[str, Any]) -> Outputs:
-        case, start = self._cases[int(feed_dict[CASE][0])], time.perf_counter()
+        case, start = self.cases[int(feed_dict[CASE][0])], time.perf_counter()
         try:
             outputs = self._run(case)
+        except OutOfMemoryError:
+            raise
         except BackendError as error:
             self.failures[case.name], outputs = str(error), {}
         self.inference_time = time.perf_counter() - start
-        self._advance(1)
+        self._advance(case.tokens)
         return outputs
 
     def _run(self, case: Case) -> Outputs:
@@ -45,16 +47,16 @@ class CaseRunner(BaseRunner):
 
 class ReferenceRunner(CaseRunner):
     def __init__(
-        self, reference: Reference, cases: Sequence[Case], advance: Callable[[float], None]
+        self,
+        outputs: Callable[[Case], Outputs],
+        cases: Sequence[Case],
+        advance: Callable[[float], None],
     ) -> None:
         super().__init__("source", cases, advance)
-        self._reference = reference
-
-    def deactivate_impl(self) -> None:
-        self._reference.release()
+        self._outputs = outputs
 
     def _run(self, case: Case) -> Outputs:
-        return self._reference.outputs(case)
+        return self._outputs(case)
 
 
 class BundleRunner(CaseRunner):
@@ -74,32 +76,40 @@ class BundleRunner(CaseRunner):
             rows = case.rows[start : start + size]
             feeds = [counts[start : start + size] for counts in case.feeds]
             with self._model.open_batch(len(rows), max(map(len, rows))) as batch:
-                results += self._run_rows(batch, rows, feeds, case.rewinds)
+                results += self._run_rows(batch, rows, feeds, case)
         return joined(results)
 
     def _run_rows(
-        self, batch: Batch, rows: list[np.ndarray], feeds: list[list[int]], rewinds: bool
+        self, batch: Batch, rows: list[np.ndarray], feeds: list[list[int]], case: Case
     ) -> list[Outputs]:
-        pieces: dict[str, list[list[np.ndarray]]] = {}  # by output, then feed, then row
+        pieces: list[list[Outputs]] = [[] for _ in rows]
         for counts in feeds:
             starts = batch.lengths
             chunks = [ids[s : s + n] for ids, s, n in zip(rows, starts, counts, strict=True)]
-            if rewinds:
-                batch.feed([(chunk + 1) % self._model.vocab_size for chunk in chunks])
-                _rewind(batch, starts)
-            logits = batch.feed_all(chunks)
-            pieces.setdefault(LOGITS, []).append(logits)
-            if rewinds:  # `feed` picks each row's last position in the graph: judge that instead
-                _rewind(batch, starts)
-                for row, last in zip(logits, batch.feed(chunks), strict=True):
-                    row[-1:] = last
-            if self._model.spec.engram:
-                _rewind(batch, starts)
-                pieces.setdefault(HASH_ROWS, []).append(batch.feed_hash_rows(chunks))
-        return [
-            {name: np.concatenate([feed[row] for feed in pieces[name]]) for name in pieces}
-            for row in range(len(rows))
-        ]
+            outputs = self._feed(batch, chunks, case.rewinds)
+            for row, (start, count) in enumerate(zip(starts, counts, strict=True)):
+                kept: Any = slice(None)
+                if case.positions is not None:
+                    kept = np.isin(np.arange(start, start + count), case.positions)
+                pieces[row].append({name: values[row][kept] for name, values in outputs.items()})
+        return list(map(joined, pieces))
+
+    def _feed(
+        self, batch: Batch, chunks: list[np.ndarray], rewinds: bool
+    ) -> dict[str, list[np.ndarray]]:
+        starts = batch.lengths
+        if rewinds:
+            batch.feed([(chunk + 1) % self._model.vocab_size for chunk in chunks])
+            _rewind(batch, starts)
+        outputs = {LOGITS: batch.feed_all(chunks)}
+        if rewinds:  # `feed` picks each row's last position in the graph: judge that instead
+            _rewind(batch, starts)
+            for row, last in zip(outputs[LOGITS], batch.feed(chunks), strict=True):
+                row[-1:] = last
+        if self._model.spec.engram:
+            _rewind(batch, starts)
+            outputs[HASH_ROWS] = batch.feed_hash_rows(chunks)
+        return outputs
 
 
 def _rewind(batch: Batch, lengths: list[int]) -> None:

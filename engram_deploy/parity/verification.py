@@ -1,26 +1,37 @@
 """Verifying a bundle against its source or against recorded outputs."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from engram_deploy.bundle import Bundle, PathLike, user_path
-from engram_deploy.bundle.manifest import Encoder
-from engram_deploy.errors import InputError, listing
-from engram_deploy.models.spec import ModelSpec
+import numpy as np
+
+from engram_deploy.bundle import Bundle, PathLike, read_whole, user_path
+from engram_deploy.bundle.manifest import GRAPH_FILE, ExportOptions
+from engram_deploy.errors import BackendError, InputError
 from engram_deploy.options import BackendName
-from engram_deploy.parity.checks import Settings, check_bundle
+from engram_deploy.parity.checks import Settings
+from engram_deploy.parity.cost import budget_for
+from engram_deploy.parity.direct_check import check_directly
 from engram_deploy.parity.encoder import ModuleReference, RecordedCall
-from engram_deploy.parity.references import (
-    RecordedReference,
-    Reference,
-    SourceReference,
-    read_recording,
-)
-from engram_deploy.parity.report import Report
+from engram_deploy.parity.exact_graph import open_exact
+from engram_deploy.parity.references import RecordedReference, read_recording
+from engram_deploy.parity.replay import save_replay
+from engram_deploy.parity.report import Findings, Report
 from engram_deploy.parity.samples import Sample
+from engram_deploy.parity.top_logits import top_logit_problems
 from engram_deploy.progress import progress
+from engram_deploy.runtimes import Model
+from engram_deploy.runtimes.inputs import whole_number
+from engram_deploy.runtimes.model import open_model
+from engram_deploy.runtimes.text import make_codec, open_codec
 
 if TYPE_CHECKING:
-    from engram_deploy.checkpoints import ConfigLike, Source
+    from engram_deploy.checkpoints import Checkpoint, ConfigLike, Source
+
+# Given the loaded bundle, and whether that is its graph in exact arithmetic.
+Check = Callable[[Model, bool], Findings]
 
 
 def verify(
@@ -37,6 +48,7 @@ def verify(
     ids: Any = None,
     max_kl: float | None = None,
     min_top1: float | None = None,
+    check_length: int | None = None,
     backend: BackendName = "auto",
     threads: int | None = None,
     device: int = 0,
@@ -45,61 +57,112 @@ def verify(
     """Compares a bundle with its `source`, or with the logits recorded in `expected`.
 
     A difference is reported, not raised. `save` names a folder for `polygraphy run`'s files.
-    A `text` or `fasta` file, or rows of `ids`, are compared on too. For a quantised bundle they
-    measure the rounding, which `max_kl` and `min_top1` bound.
+    A `text` or `fasta` file, or rows of `ids`, are compared on too. For a bundle that rounds, they
+    measure the cost, which `max_kl` and `min_top1` bound. `check_length` is the longest row to run.
     """
     if (source is None) == (expected is None):
         raise InputError("Give exactly one thing to compare with: --source or --expected.")
-    settings = Settings(backend, threads, device, Sample(text, fasta, ids), max_kl, min_top1, save)
-    opened = Bundle.open(bundle)
-    with progress("Checking digests"):
-        problems = [f"{name} does not match its digest." for name in opened.changed_files()]
-    model = opened.manifest.model
-    recording = None if expected is None else read_recording(user_path(expected))
-    reference: Reference
-    if model.kind == "encoder":
-        reference = _module(model, source) if recording is None else RecordedCall(model, recording)
-    elif recording is not None:
-        reference = RecordedReference(model.spec, recording)
-    else:
-        from engram_deploy.checkpoints import read_checkpoint
+    sample = Sample(text, fasta, ids)
+    settings = Settings(backend, threads, device, max_kl, min_top1, check_length, save)
 
+    def check_for(opened: Bundle) -> tuple[Check, list[str]]:
+        model = opened.manifest.model
+        if sample and (model.kind == "encoder" or source is None):
+            raise InputError("--text, --fasta and --ids need a checkpoint as --source.")
+        if expected is not None:
+            arrays = read_recording(user_path(expected))
+            recording: Any = (
+                RecordedCall(model, arrays)
+                if model.kind == "encoder"
+                else RecordedReference(model.spec, arrays)
+            )
+            return partial(check_directly, opened, recording, settings), []
+        from engram_deploy.checkpoints import read_checkpoint
+        from engram_deploy.checkpoints.live_calls import unwrapped
+        from engram_deploy.parity.descriptions import differences
+
+        if model.kind == "encoder":
+            return partial(
+                check_directly, opened, ModuleReference(model, unwrapped(source)), settings
+            ), []
         assert source is not None
         checkpoint = read_checkpoint(
             source,
             config,
             adapter,
+            max_length=opened.manifest.options.max_length,
             revision=revision,
             trained_base=trained_base,
-            max_length=opened.manifest.options.max_length,
         )
         if checkpoint.spec.vocab_size != model.vocab_size:
             raise InputError(
                 f"The source has a vocabulary of {checkpoint.spec.vocab_size:,} and the bundle one "
                 f"of {model.vocab_size:,}: they are different models."
             )
-        reference = SourceReference(checkpoint)
-        problems += _differences(model.spec, checkpoint.spec)
-    report = check_bundle(opened, reference, settings)
-    return report.model_copy(update={"problems": problems + report.problems})
+        rows = sample_rows(sample, checkpoint, opened.manifest.options.max_length, opened)
+        return source_check(opened, checkpoint, settings, rows), differences(
+            opened, model.spec, checkpoint
+        )
+
+    def verified(opened: Bundle) -> Report:
+        check_settings(opened.manifest.options, settings)
+        with progress("Checking digests"):
+            problems = [f"{name} does not match its digest." for name in opened.changed_files()]
+        check, others = check_for(opened)
+        report = check_bundle(opened, check, settings)
+        return report.model_copy(update={"problems": problems + others + report.problems})
+
+    return read_whole(bundle, verified, lambda report: None)
 
 
-def _module(encoder: Encoder, source: "Source | None") -> ModuleReference:
-    from engram_deploy.checkpoints.live_calls import unwrapped
+def check_settings(options: ExportOptions, settings: Settings) -> None:
+    """Refuses bad settings now, and not after minutes of work."""
+    if not options.rounds and (settings.max_kl, settings.min_top1) != (None, None):
+        raise InputError("--max-kl and --min-top1 are budgets for a bundle that rounds.")
+    budget_for(options, settings.max_kl, settings.min_top1)
+    if settings.check_length is not None:
+        whole_number(settings.check_length, "check_length", 1)
 
-    return ModuleReference(encoder, unwrapped(source))
+
+def sample_rows(
+    sample: Sample, source: "Checkpoint", max_length: int, bundle: Bundle | None = None
+) -> list[np.ndarray]:
+    """Encoded as the source does it. Only a source that takes no text leaves that to the bundle."""
+    if not sample:
+        return []
+    codec = make_codec(source.text.spec, source.text.tokenizer, source.spec.causal)
+    codec = codec or (open_codec(bundle) if bundle else None)
+    return sample.rows(codec, source.spec.vocab_size, max_length)
 
 
-def _differences(bundle: ModelSpec, source: ModelSpec) -> list[str]:
-    """Names the cause behind a divergence, and catches one too slight for the cases to show."""
-    names = [n for n, value in bundle if value != getattr(source, n) and n != "max_seq_len"]
-    if "engram" in names and bundle.engram and source.engram:
-        names.remove("engram")
-        names += [
-            "the Engram layers or their hash constants (is the seed right?)"
-            if name == "layers"
-            else f"engram.{name}"
-            for name, value in bundle.engram
-            if value != getattr(source.engram, name)
-        ]
-    return [f"The bundle and the source differ in {listing(names)}."] if names else []
+def source_check(
+    bundle: Bundle, source: "Checkpoint", settings: Settings, sample: list[np.ndarray]
+) -> Check:
+    from engram_deploy.parity.source_check import SourceCheck
+
+    assert bundle.manifest.model.kind == "decoder"
+    return SourceCheck(bundle, bundle.manifest.model, source, settings, sample).run
+
+
+def check_bundle(bundle: Bundle, check: Check, settings: Settings) -> Report:
+    backend, threads = settings.backend, settings.threads
+    try:
+        if backend is None:
+            model = open_exact(bundle, GRAPH_FILE, threads)
+        else:
+            model = open_model(bundle, backend, threads, settings.device)
+    except BackendError as error:
+        if bundle.manifest.options.precision != "bf16" or backend not in ("auto", "cpu"):
+            raise
+        # No backend can run it here, but a fault in it can still be found.
+        if report := check_bundle(bundle, check, replace(settings, backend=None)):
+            raise BackendError(f"{error} Without its rounding: {report}") from None
+        return report
+    with model:
+        found = check(model, backend is None)
+        if not any(result.divergence for result in found.cases):
+            found.problems += top_logit_problems(model)
+    if settings.save is not None:
+        save_replay(user_path(settings.save), bundle, found.case_to_replay(), found.reference)
+    where = "the CPU in exact arithmetic" if backend is None else model.backend
+    return found.report(where, model.max_length, model.rows_at_once)

@@ -64,7 +64,7 @@ class Model:
     def __init__(self, bundle: Bundle, backend: Backend, backend_reason: str) -> None:
         self.bundle = bundle
         self.backend, self.backend_reason = backend.name, backend_reason
-        self.ports = backend.ports
+        self.graph_name, self.ports, self.limits = backend.graph_name, backend.ports, backend.limits
         model, options = bundle.manifest.model, bundle.manifest.options
         self.vocab_size, self.max_length = model.vocab_size, options.max_length
         self.stop_ids = bundle.manifest.text.stop_ids

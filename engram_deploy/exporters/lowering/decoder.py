@@ -14,6 +14,7 @@ from engram_deploy.exporters.lowering.dialects import Dialect
 from engram_deploy.exporters.lowering.engram import EngramLowering
 from engram_deploy.exporters.lowering.step import StepInputs
 from engram_deploy.exporters.lowering.top_logits import top_logits
+from engram_deploy.models.rescaling import FP16_MAX, Ranges
 from engram_deploy.models.spec import EngramSpec, ModelSpec
 
 _EMBEDDING = "token_emb.weight"
@@ -27,7 +28,10 @@ class DecoderLowering:
         options: ExportOptions,
         spec: ModelSpec,
         tensors: Mapping[str, Tensor],
+        ranges: Ranges,
     ) -> None:
+        """`tensors` have been shrunk by the shifts of `ranges`."""
+        self.gains = {branch: 2.0**shift for branch, shift in ranges.shifts.items()}
         self.graph, self.dialect, self.spec, self.tensors = Graph(), dialect, spec, tensors
         self.ports = ports.decoder_ports(
             spec,
@@ -39,8 +43,10 @@ class DecoderLowering:
         self.step = StepInputs(self.graph, self.ports, dialect.capacity, dialect.branching)
         self.attention = dialect.attention(self.ops, self.step, spec, tensors, options)
         # The residual stream is held at `factor` times its true size, which RMSNorm ignores.
-        self.stream: Mark = "half" if dialect.half_stream else "full"
-        self.factor = stream_factor(spec, tensors[_EMBEDDING]) if dialect.half_stream else 1
+        factor = stream_factor(spec, tensors[_EMBEDDING])
+        is_half = dialect.half_stream and ranges.stream * factor < FP16_MAX / 2
+        self.stream: Mark = "half" if is_half else "full"
+        self.factor = factor if is_half else 1
         self.outputs: dict[str, ir.Value] = {}
 
     def write(self) -> Graph:
@@ -72,15 +78,18 @@ class DecoderLowering:
             if layer in memories:
                 with g.scope(f"engrams.{layer}"), g.precision(self.stream):
                     h = h if delta is None else g.op.Add(h, delta)
-                    delta = engram.delta(layer, h, memories[layer], self.factor)
+                    gain = self.gains.get(f"engrams.{layer}", 1)
+                    delta = engram.delta(layer, h, memories[layer], self.factor, gain)
             with g.scope(prefix := f"layers.{layer}"):
                 h, x = self._add_norm(h, delta, f"{prefix}.norm1")
-                delta = self._scaled(self.attention.project(layer, self.attention.mix(layer, x)))
+                delta = self.attention.project(layer, self.attention.mix(layer, x))
+                delta = self._scaled(delta, f"{prefix}.attention")
                 if layer == spec.n_layers - 1:
                     # Later operators write no state, so only the wanted positions go on.
                     h, delta = step.pick(h, delta)
                 h, x = self._add_norm(h, delta, f"{prefix}.norm2")
-                delta = self._scaled(self._feed_forward(x, f"{prefix}.feed_forward"))
+                branch = f"{prefix}.feed_forward"
+                delta = self._scaled(self._feed_forward(x, branch), branch)
         with g.scope("output"):
             return self._add_norm(h, delta, "norm")[1]
 
@@ -117,9 +126,12 @@ class DecoderLowering:
                 return h, self.ops.norm(h, scale, eps)
             return self.ops.add_norm(h, delta, scale, eps)
 
-    def _scaled(self, x: ir.Value) -> ir.Value:
-        """ONNX Runtime folds the factor into the product that comes before it."""
-        return x if self.factor == 1 else self.graph.op.Mul(x, self.factor)
+    def _scaled(self, x: ir.Value, branch: str = "") -> ir.Value:
+        """`x` at the stream's size. ONNX Runtime folds this into the product that comes before."""
+        if (factor := self.factor * self.gains.get(branch, 1)) == 1:
+            return x
+        with self.graph.precision(self.stream):
+            return self.graph.op.Mul(x, factor)
 
     def _feed_forward(self, x: ir.Value, prefix: str) -> ir.Value:
         gate = self.ops.silu(self._linear(x, f"{prefix}.w1"))

@@ -39,10 +39,13 @@ class EngramLowering:
         values = g.op.Gather(g.weight(name, self.tensors[name], "table"), rows)
         return g.op.Reshape(values, [0, 0, -1])
 
-    def delta(self, layer: int, hidden: ir.Value, memory: ir.Value, factor: float = 1) -> ir.Value:
+    def delta(
+        self, layer: int, hidden: ir.Value, memory: ir.Value, factor: float = 1, gain: float = 1
+    ) -> ir.Value:
         """What the layer adds to `hidden`, `[B, T, dim]`. Both are `factor` times their true size.
 
         All but the dense layers is fp32 in every bundle, since the gate is singular at 0.
+        The key and value weights are `gain` times smaller than the true ones.
         """
         g, ops, prefix = self.graph, self.ops, f"engrams.{layer}"
         with g.precision("full"):
@@ -55,7 +58,8 @@ class EngramLowering:
                 transposed=True,
                 measured_as=names[0],
             )
-            keys, value = g.split(ops.multiply(memory, weight), [self.channels, self.dim], axis=2)
+            projected = self._times(ops.multiply(memory, weight), gain)
+            keys, value = g.split(projected, [self.channels, self.dim], axis=2)
             query = g.op.Unsqueeze(self._times(hidden, 1 / factor), [2])
             scales = self._scale(f"{prefix}.norm_k"), self._scale(f"{prefix}.norm_q")
             gated = ops.gate(self.spec, self.dim, self._by_branch(keys), query, value, *scales)

@@ -94,7 +94,8 @@ class State(Protocol):
 class Backend(Protocol):
     name: str
     limits: Limits
-    ports: Ports  # of the graph that it runs
+    graph_name: str  # the file that it runs, or that its engine was built from
+    ports: Ports  # of that graph
 
     def allocate(self, rows: int, capacity: int) -> State: ...
 

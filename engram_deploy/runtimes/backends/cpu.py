@@ -20,8 +20,11 @@ from engram_deploy.runtimes.backends.ort_session import open_session, run_bound,
 class CpuBackend:
     name = "cpu"
 
-    def __init__(self, bundle: Bundle, threads: int | None) -> None:
-        if bundle.manifest.options.precision == "bf16":
+    def __init__(
+        self, bundle: Bundle, threads: int | None, rewritten: tuple[str, bytes] | None = None
+    ) -> None:
+        """`rewritten` names one of the bundle's graphs, and gives one to run in its place."""
+        if bundle.manifest.options.precision == "bf16" and not rewritten:
             raise BackendError(
                 "ONNX Runtime has no bf16 kernels for the CPU. Run this bundle on a GPU, or export "
                 "in fp32 or fp16."
@@ -32,11 +35,12 @@ class CpuBackend:
         self.limits = Limits(max_chunk=256, step_tokens=512, step_cost=16, draft_cost=draft_cost)
         options = session_options(threads)
         options.enable_mem_reuse = False  # 5% faster on small models; memory is still pooled
-        graph = bundle.graph(PORTABLE_GRAPH_FILE)
-        self.ports = bundle.manifest.model.ports(graph.name)
+        self.graph_name, content = rewritten or (bundle.graph(PORTABLE_GRAPH_FILE).name, None)
+        graph = bundle.path / self.graph_name
+        self.ports = bundle.manifest.model.ports(self.graph_name)
         self._weights = bundle.mapped(WEIGHTS_FILE)
         self._session = self._weights.read_by(
-            lambda: open_session(graph, options, "CPUExecutionProvider", {})
+            lambda: open_session(graph, options, "CPUExecutionProvider", {}, content)
         )
 
     def allocate(self, rows: int, capacity: int) -> "CpuState":

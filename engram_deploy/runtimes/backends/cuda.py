@@ -34,7 +34,7 @@ class CudaBackend:
         device.check_holds(bundle.manifest.files[WEIGHTS_FILE].size)
         self._device, self._states = device, bundle.manifest.model.states
         graph = bundle.graph(CUDA_GRAPH_FILE, PORTABLE_GRAPH_FILE)
-        self.ports = bundle.manifest.model.ports(graph.name)
+        self.graph_name, self.ports = graph.name, bundle.manifest.model.ports(graph.name)
         self._session = open_cuda_session(graph, device, threads)
         self._options = ort.RunOptions()
         # A run only enqueues its kernels, so that we can capture it. ONNX Runtime's own graphs

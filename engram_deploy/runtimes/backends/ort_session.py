@@ -21,11 +21,19 @@ def session_options(threads: int | None) -> ort.SessionOptions:
 
 
 def open_session(
-    graph: Path, options: ort.SessionOptions, provider: str, settings: dict[str, Any]
+    graph: Path,
+    options: ort.SessionOptions,
+    provider: str,
+    settings: dict[str, Any],
+    content: bytes | None = None,
 ) -> ort.InferenceSession:
+    """`content` takes the place of the file `graph`, and reads the same weights."""
+    if content:
+        folder = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(folder, str(graph.parent))
     try:
         session = ort.InferenceSession(
-            graph, options, providers=[(provider, settings)], enable_fallback=False
+            content or graph, options, providers=[(provider, settings)], enable_fallback=False
         )
     except Exception as error:  # the library's errors derive from Exception directly
         raise _failure(f"cannot load {graph}", error) from error
@@ -49,7 +57,7 @@ def run_bound(
 def _failure(what: str, error: Exception) -> BackendError:
     message = f"ONNX Runtime {ort.__version__} {what}: {str(error).strip()}"
     # It has no error code for this, so the wording is all that there is to go on.
-    if re.search("Failed to allocate memory|out of memory|ALLOC_FAILED", message):
+    if re.search("Failed to allocate memory|out of memory|ALLOC_FAILED|bad.alloc", message):
         return OutOfMemoryError(
             f"{message} It is out of memory: use fewer rows, or a smaller or fp16 bundle."
         )

@@ -12,6 +12,7 @@ from typing import Any
 
 from engram_deploy.bundle import Bundle, engines
 from engram_deploy.bundle.engines import DECODE_PROFILE, PREFILL_PROFILE, EngineRecord
+from engram_deploy.bundle.manifest import GRAPH_FILE
 from engram_deploy.bundle.ports import INPUT_IDS
 from engram_deploy.bundle.staging import staged_file
 from engram_deploy.errors import BackendError
@@ -22,7 +23,7 @@ from engram_deploy.runtimes.backends.tensorrt_log import deferring_signals, log_
 
 
 class TensorRtBackend:
-    name = "tensorrt"
+    name, graph_name = "tensorrt", GRAPH_FILE
 
     def __init__(
         self, bundle: Bundle, record: EngineRecord, trt: ModuleType, device: Device

@@ -1,0 +1,56 @@
+"""What a bundle's rounding costs, and what it may cost."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import ValidationError
+
+from engram_deploy.bundle.manifest import ExportOptions
+from engram_deploy.errors import InputError, field_problems
+from engram_deploy.parity.comparison import log_softmax
+from engram_deploy.parity.report import Budget, CaseResult, Loss
+
+_SHARE_OF_GAIN = 0.1
+_LEAST_KL = 1e-6  # so that a model that knows nothing can still be rounded
+_MIN_TOP1 = 0.5
+_BLOCK_ELEMENTS = 1 << 22
+
+
+def context_gain(logits: np.ndarray) -> float:
+    """The nats a token by which the model expects to beat the best guess without a context.
+
+    That guess is the mean of its predictions, so this is their mean KL from it.
+    """
+    total, entropy = np.zeros(logits.shape[1]), 0.0
+    for block in np.array_split(logits, min(len(logits), 1 + logits.size // _BLOCK_ELEMENTS)):
+        probabilities = np.exp(log_softmax(block))
+        total += probabilities.sum(0)
+        entropy += _entropy(probabilities)
+    return max(0.0, _entropy(total / len(logits)) - entropy / len(logits))
+
+
+def budget_for(
+    options: ExportOptions, max_kl: float | None, min_top1: float | None, gain: float = 0
+) -> Budget:
+    """The given limits, or else those given at export, or else the defaults."""
+    choices = {
+        "max_kl": (max_kl, options.max_kl, max(_LEAST_KL, _SHARE_OF_GAIN * gain)),
+        "min_top1": (min_top1, options.min_top1, _MIN_TOP1),
+    }
+    try:
+        return Budget(**{n: next(v for v in c if v is not None) for n, c in choices.items()})
+    except ValidationError as error:
+        raise InputError(f"Invalid budget: {field_problems(error)}.") from None
+
+
+def loss_of(result: CaseResult, sample: str, gain: float, budget: Budget) -> Loss | None:
+    """None if the bundle gave no finite logits to measure."""
+    figures: Sequence[float | None] = result.max_error, result.kl, result.top1_agreement
+    if any(value is None or not np.isfinite(value) for value in figures):
+        return None
+    measured = result.model_dump(include={"positions", "max_error", "kl", "top1_agreement"})
+    return Loss(sample=sample, gain=gain, budget=budget, **measured)
+
+
+def _entropy(probabilities: np.ndarray) -> float:
+    return float(-np.vdot(probabilities, np.log(np.maximum(probabilities, 1e-300))))

@@ -1,0 +1,106 @@
+"""The source with the very numbers that a bundle stores. Its graphs must equal that exactly."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from engram_deploy.bundle import Bundle
+from engram_deploy.bundle.dtypes import DTYPES
+from engram_deploy.bundle.manifest import IMPORTANCE_FILE, Decoder
+from engram_deploy.checkpoints import Checkpoint, row_chunks
+from engram_deploy.checkpoints.checkpoint import EMBEDDING
+from engram_deploy.errors import BundleError
+from engram_deploy.models.backbone import Transformer
+from engram_deploy.models.engram import Table
+from engram_deploy.models.quantization import Quantizer, Scheme, balanced
+from engram_deploy.models.rescaling import restore_sizes, shrunk
+
+
+class StoredModel:
+    def __init__(self, checkpoint: Checkpoint, bundle: Bundle, decoder: Decoder) -> None:
+        self._spec, self._options = checkpoint.spec, bundle.manifest.options
+        self._dtype = getattr(torch, DTYPES[self._options.precision].name)
+        importance, self._shifts = _importance(bundle), decoder.shifts
+        given = checkpoint.tensors
+        if any(
+            name not in given or given[name].shape[1:] != size.shape
+            for name, size in importance.items()
+        ):
+            importance = {}  # the source is another model, which the comparison will report
+        if decoder.spec.n_layers != self._spec.n_layers or decoder.spec.tables != self._spec.tables:
+            importance, self._shifts = {}, {}
+        tensors, self.quantizer = balanced(self._options, self._spec.n_layers, given, importance)
+        self._tensors = shrunk(tensors, self._shifts)
+        self.is_rearranged = bool(importance or self._shifts)
+
+    def unrounded(self) -> Transformer:
+        """With sizes moved between its tensors as in the bundle, which must change nothing."""
+        return self._model(self._tensors)
+
+    def rounded(self, narrow_norms: bool) -> Transformer:
+        """`narrow_norms` is for a graph whose residual stream is narrow."""
+        tensors = dict(self._rounded_tensors)
+        for name in tensors if narrow_norms else ():
+            if name == "norm.weight" or name.endswith((".norm1.weight", ".norm2.weight")):
+                tensors[name] = self._narrowed(tensors[name])
+        model = self._model(tensors)
+        for block in model.layers:
+            block.register_forward_pre_hook(self._round_rotation)
+        for table in model.modules():
+            if isinstance(table, Table):  # only the rows that are read: a table may be huge
+                table.emb.register_forward_hook(self._round_rows)
+        return model
+
+    @cached_property
+    def _rounded_tensors(self) -> dict[str, Tensor]:
+        tensors = dict(self._tensors)
+        with torch.device("meta"):
+            layout = Transformer(self._spec)
+        schemes = {name: scheme for name, _, scheme in quantized_layers(layout, self.quantizer)}
+        biases = [name for name in tensors if name.endswith(".bias")]
+        for name in {EMBEDDING, *layout.dense_layers(), *biases}:
+            if scheme := schemes.get(name):
+                sizes = self.quantizer.importance.get(name)
+                round_rows = partial(scheme.rounded, importance=sizes, scale_type=self._dtype)
+                tensors[name] = torch.cat(list(map(round_rows, row_chunks(tensors[name]))))
+            else:
+                tensors[name] = self._narrowed(tensors[name])
+        return tensors
+
+    def _model(self, tensors: dict[str, Tensor]) -> Transformer:
+        restore_sizes(model := Transformer.from_tensors(self._spec, tensors), self._shifts)
+        return model
+
+    def _narrowed(self, tensor: Tensor) -> Tensor:
+        return tensor.float().to(self._dtype).float()
+
+    def _round_rotation(self, block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        h, cos, sin, past = inputs
+        return h, self._narrowed(cos), self._narrowed(sin), past
+
+    def _round_rows(self, table: nn.Module, inputs: object, rows: Tensor) -> Tensor:
+        if scheme := self.quantizer.for_table(rows.shape[-1]):
+            return scheme.rounded(rows.flatten(0, -2)).reshape(rows.shape)
+        return rows.float().half() if self._options.tables else self._narrowed(rows)
+
+
+def quantized_layers(
+    model: Transformer, quantizer: Quantizer
+) -> Iterator[tuple[str, nn.Linear, Scheme]]:
+    for name, layer in model.dense_layers().items():
+        if scheme := quantizer.for_matrix(layer.weight.shape, head=layer is model.output):
+            yield name, layer, scheme
+
+
+def _importance(bundle: Bundle) -> dict[str, Tensor]:
+    if IMPORTANCE_FILE not in bundle.manifest.files:
+        return {}
+    try:
+        return load_file(bundle.path / IMPORTANCE_FILE)
+    except SafetensorError as error:
+        raise BundleError(f"{bundle.path / IMPORTANCE_FILE} is damaged: {error}.") from None
