@@ -16,11 +16,14 @@ from benchmarks.run import SMOL, Run
 from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.manifest import GRAPH_FILE, Decoder, ExportOptions
 from engram_deploy.bundle.ports import LOGITS
-from engram_deploy.checkpoints import read_checkpoint
+from engram_deploy.checkpoints import Checkpoint, read_checkpoint
 from engram_deploy.exporters import writer
 from engram_deploy.exporters.lowering.dialects import Dialect, dialects
-from engram_deploy.parity.comparison import typical_error
+from engram_deploy.parity.comparison import measured_error
+from engram_deploy.parity.noise import rounding_activations
 from engram_deploy.parity.replay import graph_inputs
+from engram_deploy.parity.stored_model import StoredModel
+from engram_deploy.parity.tolerances import Tolerance, tolerance_for
 
 _LENGTH = 256
 
@@ -29,26 +32,45 @@ def precision(run: Run) -> None:
     rows = []
     sources: list[Path | str] = [checkpoint("music", run.work), checkpoint("dna", run.work), SMOL]
     for source in sources:
-        reference = read_checkpoint(source).reference()
-        ids = np.random.default_rng(0).integers(reference.spec.vocab_size, size=_LENGTH)
-        truth = reference(torch.tensor(ids[None]))[0].numpy()
-        found = {
-            f"{kind}, `cpu`": run.load(source, precision=kind).logits([ids])[0]
+        read = read_checkpoint(source)
+        ids = np.random.default_rng(0).integers(read.spec.vocab_size, size=_LENGTH)
+        runs = {
+            f"{kind}, `cpu`": (
+                run.bundle(source, precision=kind),
+                run.load(source, precision=kind).logits([ids])[0],
+            )
             for kind in ("fp32", "fp16")
         }
         for kind in "fp16", "bf16":
             bundle = run.bundle(source, target="tensorrt", precision=kind, max_length=_LENGTH)
-            found[f"{kind}, evaluator"] = _evaluated(bundle, ids)
+            runs[f"{kind}, evaluator"] = bundle, _evaluated(bundle, ids)
         with mock.patch.object(writer, "dialects", with_half_stream):
             options: dict[str, Any] = {"precision": "fp16", "max_length": _LENGTH, "verify": False}
             bundle = ed.export(source, run.work / "half-stream", target="tensorrt", **options)
-        found["fp16 stream, evaluator"] = _evaluated(bundle, ids)
-        for name, logits in found.items():
-            worst = np.abs(logits - truth).max() / np.sqrt(np.square(truth).mean())
+        runs["fp16 stream, evaluator"] = bundle, _evaluated(bundle, ids)
+        for name, (bundle, logits) in runs.items():
+            expected, allowed = expectation(read, bundle, ids, narrow_norms="stream" in name)
+            bounds = measured_error(expected, logits), allowed
             rows.append(
-                (Path(source).name, name, f"{typical_error(truth, logits):.1e}", f"{worst:.1e}")
+                (Path(source).name, name, *(f"{b.typical:.1e} / {b.worst:.1e}" for b in bounds))
             )
-    run.table(f"On {_LENGTH} random ids:", ["Model", "Run", "90% of positions", "Worst"], rows)
+    title = f"On {_LENGTH} random ids, the error of 90% of positions and of the worst:"
+    run.table(title, ["Model", "Run", "Measured", "Allowed"], rows)
+
+
+def expectation(
+    source: Checkpoint, bundle: Bundle, ids: np.ndarray, narrow_norms: bool = False
+) -> tuple[np.ndarray, Tolerance]:
+    """The logits and the tolerance that `verify` would hold a backend to, for this one row."""
+    decoder, kind = bundle.manifest.model, bundle.manifest.options.precision
+    assert isinstance(decoder, Decoder)
+    model, batch = (
+        StoredModel(source, bundle, decoder).rounded(narrow_norms),
+        torch.tensor(ids[None]),
+    )
+    expected = model(batch)[0].numpy()
+    with rounding_activations(model, kind, 0, stream=kind == "fp16"):
+        return expected, tolerance_for([measured_error(expected, model(batch)[0].numpy())])
 
 
 def with_half_stream(options: ExportOptions) -> dict[str, Dialect]:

@@ -36,6 +36,13 @@ def checkpoint(folder, engram=(), **backbone):
     return save_random_checkpoint(config(engram, **backbone), folder)
 
 
+def scaled(model, **factors):
+    """Multiplies the weights of every layer with one of these names."""
+    for name, weight in model.named_parameters():
+        weight.data *= factors.get(name.split(".")[-2], 1)
+    return model
+
+
 def logits_of(model, ids):
     with torch.no_grad():
         return model(torch.as_tensor(np.asarray(ids))).numpy()

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import onnx_ir as ir
 
 from engram_deploy.bundle import record_file
+from engram_deploy.bundle.digests import manifest_digest
 
 
 def copy_of(bundle, tmp_path):
@@ -17,6 +18,8 @@ def copy_of(bundle, tmp_path):
 def editing_manifest(bundle):
     fields = json.loads((bundle / "manifest.json").read_text())
     yield fields
+    if "digest" in fields:
+        fields["digest"] = manifest_digest(fields)
     (bundle / "manifest.json").write_text(json.dumps(fields))
 
 
@@ -26,10 +29,10 @@ def reseal(bundle):
 
 
 @contextmanager
-def editing_graph(bundle):
-    model = ir.load(bundle / "model.onnx")
+def editing_graph(bundle, name="model.onnx"):
+    model = ir.load(bundle / name)
     yield model.graph
-    ir.save(model, bundle / "model.onnx")
+    ir.save(model, bundle / name)
     reseal(bundle)
 
 

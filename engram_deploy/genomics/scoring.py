@@ -1,6 +1,7 @@
 """Scoring a file, record by record."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -58,12 +59,14 @@ def score(
         total, letters = 0.0, 0
         with progress("Scoring", input_size(fasta)) as advance:
             # A file of the wrong kind is refused before any of its records has a score.
-            parts, ahead = waiting(advance), []
+            parts, ahead = waiting(advance), deque[Window]()
             for part in parts:
                 ahead.append(part)
                 if tokenizer.has_seen_enough or len(ahead) == _MAX_WINDOWS_AHEAD:
                     break
-            for part, values in scored(model, chain(ahead, parts)):
+            for part, values in scored(
+                model, chain((ahead.popleft() for _ in range(len(ahead))), parts)
+            ):
                 tokens = part.tokens[part.first :]
                 total, letters = total + float(values.sum()), letters + tokens.letters
                 if per_token:

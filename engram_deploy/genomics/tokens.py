@@ -14,7 +14,7 @@ from engram_deploy.runtimes.text.alphabet import Alphabet
 from engram_deploy.runtimes.text.codec import UNKNOWN, Codec, Tokens, runs
 
 MAX_TOKENIZED_LETTERS = 1 << 23  # a tokenizer takes a record whole, at some 200 bytes a letter
-_ENOUGH_LETTERS = 1 << 16  # to tell what kind of sequence a file holds
+_ENOUGH_LETTERS = 1 << 14  # to tell what kind of sequence a file holds
 _PIECE = 1 << 12
 _NOT_A_RESIDUE = re.compile(r"[^A-Za-z*.-]")  # the last three stand for a stop or a gap
 _NOT_A_NUCLEOTIDE = re.compile(r"[^ACGTURYKMSWBDHVNX*.\s-]", re.IGNORECASE)

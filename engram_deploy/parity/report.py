@@ -188,7 +188,7 @@ class Findings:
             max_length=max_length,
             rows=min(rows_at_once, max(together)),
             tolerance=self.tolerance,
-            problems=self.problems,
+            problems=list(dict.fromkeys(self.problems)),
             cases=self.cases,
             loss=self.loss,
             hash_check=self.hash_check,

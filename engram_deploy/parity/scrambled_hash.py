@@ -22,7 +22,7 @@ def check_hash(checkpoint: Checkpoint, rows: list[np.ndarray]) -> HashCheck | No
     rows = [ids for ids, start in zip(rows, ends, strict=False) if start < _TOKENS and len(ids) > 1]
     if not (spec.engram and spec.causal and rows):
         return None
-    tensors, rng = checkpoint.reference().state_dict(), np.random.default_rng(0)
+    tensors, rng = checkpoint.tensors, np.random.default_rng(0)
 
     def losses(engram: EngramSpec) -> np.ndarray:
         model = Transformer.from_tensors(spec.model_copy(update={"engram": engram}), tensors)

@@ -39,6 +39,7 @@ from engram_deploy.parity.samples import own_rows
 from engram_deploy.parity.scrambled_hash import check_hash
 from engram_deploy.parity.stored_model import StoredModel
 from engram_deploy.parity.tolerances import ANY_FINITE, Tolerance
+from engram_deploy.parity.top_logits import top_logit_problems
 from engram_deploy.runtimes import Model
 
 _SAMPLE = "your sample"
@@ -106,10 +107,8 @@ class SourceCheck:
     def _stored_reference(self, graph: str) -> Reference:
         if not self._options.rounds:
             return self._truth
-        narrow = False
-        if graph == CUDA_GRAPH_FILE:
-            norm = read_graph(self._bundle, graph).graph.initializers.get("norm.weight")
-            narrow = norm is not None and norm.dtype is not None and norm.dtype.itemsize == 2
+        norm = read_graph(self._bundle, graph).graph.initializers.get("norm.weight")
+        narrow = norm is not None and norm.dtype is not None and norm.dtype.itemsize == 2
         return ModelReference(self._stored.rounded(narrow))
 
     def _check_source(self, cases: list[Case]) -> None:
@@ -147,6 +146,8 @@ class SourceCheck:
         try:
             with open_exact(self._bundle, graph, self._settings.threads) as model:
                 actual = run_bundle(model, cases, f"Running {graph} in exact arithmetic")
+                if not actual.failures:
+                    self._problems += top_logit_problems(model)
         except OutOfMemoryError:
             raise
         except BackendError as error:

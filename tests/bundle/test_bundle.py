@@ -63,7 +63,15 @@ def test_a_checkpoint_is_not_a_bundle(small):
 
 
 def test_serving_needs_no_export_library(small):
-    blocked = ["torch", "onnx", "onnx_ir", "polygraphy", "safetensors", "huggingface_hub"]
+    blocked = [
+        "torch",
+        "onnx",
+        "onnx_ir",
+        "polygraphy",
+        "safetensors",
+        "huggingface_hub",
+        "transformers",
+    ]
     script = (
         f"import sys; sys.modules.update(dict.fromkeys({blocked}));"
         "from engram_deploy.cli import main; main()"

@@ -69,6 +69,6 @@ def test_bad_json(small, tmp_path, text, message):
 
 
 @pytest.mark.parametrize("alphabet", [{"A": 11}, {"AC": 1}, {"A": -1}, "ACGT"])
-def test_bad_alphabet(small, alphabet):
+def test_bad_alphabet(small, tmp_path, alphabet):
     with pytest.raises(ed.CheckpointError, match="alphabet"):
-        read_checkpoint(small.source, config(alphabet=alphabet))
+        ed.export(small.source, tmp_path / "b", config=config(alphabet=alphabet))

@@ -53,7 +53,15 @@ def test_a_live_model_brings_its_config(tmp_path):
     [
         ({"model_type": "gemma"}, "'gemma' is not supported"),
         ({"model_type": "mistral", "max_position_embeddings": 5000}, "sliding_window"),
-        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
+        (
+            {
+                "model_type": "qwen2",
+                "use_sliding_window": True,
+                "max_window_layers": 1,
+                "sliding_window": 8,
+            },
+            "--max-length 8",
+        ),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),
@@ -71,6 +79,71 @@ def test_refusals_name_the_cause(tmp_path, change, message):
     save_model(tmp_path, tie_word_embeddings=True)
     with pytest.raises(ed.CheckpointError, match=message):
         read_checkpoint(tmp_path, json.loads((tmp_path / "config.json").read_text()) | change)
+
+
+@pytest.mark.parametrize(
+    ("settings", "max_length"),
+    [
+        ({"model_type": "mistral", "sliding_window": 40}, 40),
+        (
+            {
+                "model_type": "qwen2",
+                "use_sliding_window": True,
+                "sliding_window": 40,
+                "max_window_layers": 1,
+            },
+            40,
+        ),
+        ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8}, 128),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}}, 128),
+    ],
+)
+def test_a_setting_that_never_acts_is_accepted(tmp_path, settings, max_length):
+    original = save_model(tmp_path / "source", **settings)
+    bundle = ed.export(tmp_path / "source", tmp_path / "b", max_length=max_length, verify=False)
+    report = ed.verify(bundle.path, original, backend="cpu")
+    assert report.passed and (report.reference, report.length) == ("your module", max_length)
+    with pytest.raises(ed.EngramDeployError, match=f"{max_length}"):
+        ed.export(tmp_path / "source", tmp_path / "b", max_length=max_length + 1)
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "repetition_penalty",
+        "suppress_tokens",
+        "begin_suppress_tokens",
+        "bad_words_ids",
+        "eos_token_id",
+    ],
+)
+def test_generation_settings_act_as_in_transformers(tmp_path, name, live):
+    original, prompt = save_model(tmp_path / "source"), [[5, 6, 7]]
+
+    def greedy():
+        return original.generate(torch.tensor(prompt), max_new_tokens=40)[0, 3:].tolist()
+
+    plain = greedy()
+    values = {
+        "repetition_penalty": 1.5,
+        "bad_words_ids": [[plain[1]]],
+        "eos_token_id": [2, plain[4]],
+    }
+    setattr(original.generation_config, name, values.get(name, plain[:2]))
+    original.save_pretrained(tmp_path / "source")
+    ed.export(original if live else tmp_path / "source", tmp_path / "b", verify=False)
+    model = ed.load(tmp_path / "b", "cpu")
+    assert model.generate(prompt, 40) == [greedy()] != [plain]
+    own = {"repetition_penalty": 1, "stop_ids": [2], "logit_bias": dict.fromkeys(plain, 0)}
+    assert model.generate(prompt, 40, **own) == [plain]
+
+
+def test_a_setting_that_is_not_kept_is_named(tmp_path):
+    original = save_model(tmp_path / "source")
+    original.generation_config.no_repeat_ngram_size = 3
+    with pytest.warns(UserWarning, match="no_repeat_ngram_size"):
+        ed.export(original, tmp_path / "b", verify=False)
 
 
 @pytest.mark.hub

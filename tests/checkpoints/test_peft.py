@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
+import transformers
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
@@ -91,6 +92,47 @@ def test_refusals_name_the_cause(tmp_path, change, message):
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(ed.CheckpointError, match=message):
         read_checkpoint(base, adapter=adapter)
+
+
+def test_an_adapter_whose_base_was_trained_needs_the_users_word(cli, tmp_path):
+    base, adapter, _ = restore(tmp_path)
+    config = adapter / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"train_mode": "full_finetune"}))
+    command = "export", base, "--adapter", adapter, "-o", tmp_path / "b", "--no-verify"
+    refused = cli(*command)
+    assert refused.status == 2 and "--trained-base" in refused.err
+    assert cli(*command, "--trained-base").status == 0
+
+
+@pytest.mark.parametrize(
+    ("own", "template", "stop_ids"),
+    [
+        (None, "base", (1, 2)),
+        ({}, "base", (1, 2)),
+        ({"chat_template": "adapter", "eos_token": 2}, "adapter", (1, 2)),
+        ({"chat_template": "adapter", "eos_token": 0}, "adapter", (0,)),
+    ],
+)
+def test_text_settings_are_the_adapters_if_it_has_them(tmp_path, own, template, stop_ids):
+    base, adapter, _ = restore(tmp_path)
+    (base / "tokenizer_config.json").write_text('{"chat_template": "base"}')
+    (base / "generation_config.json").write_text('{"eos_token_id": [1, 2]}')
+    if own is not None:
+        tokenizer = Tokenizer.from_file(shutil.copy(base / "tokenizer.json", adapter))
+        settings = {k: tokenizer.id_to_token(v) if k == "eos_token" else v for k, v in own.items()}
+        (adapter / "tokenizer_config.json").write_text(json.dumps(settings))
+    text = read_checkpoint(base, adapter=adapter).text.spec
+    assert (text.chat.template, text.stop_ids) == (template, stop_ids)
+
+
+def test_a_live_base_is_held_to_its_config(tmp_path):
+    base, adapter, _ = restore(tmp_path)
+    shutil.copy(base / "tokenizer.json", adapter)
+    module = transformers.AutoModelForCausalLM.from_pretrained(base)
+    bundle = ed.export(module, tmp_path / "b", adapter=adapter)
+    assert "your module, with the adapter" in bundle.manifest.verification.detail
+    module.model.norm.variance_epsilon = 0.1
+    assert "what its config describes" in str(ed.verify(bundle.path, module, adapter=adapter))
 
 
 def test_mixed_up_folders_are_explained(tmp_path):

@@ -1,13 +1,20 @@
+import argparse
+import collections
+import dataclasses
+import enum
 import json
 import os
+import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import engram_deploy as ed
-from engram_deploy.checkpoints import read_checkpoint
+from engram_deploy.checkpoints import read_checkpoint, spec_from_config
 from tests.small_models import assert_close, config, logits_of, random_ids
 
 IDS = random_ids(1, 24)
@@ -34,7 +41,7 @@ def assert_same(small):
     return check
 
 
-@pytest.mark.parametrize("key", [None, "state_dict", "model", "model_state_dict"])
+@pytest.mark.parametrize("key", [None, "state_dict", "model", "model_state_dict", "module"])
 @pytest.mark.parametrize("name", ["last.pt", "pytorch_model.bin"])
 def test_torch_files(folder, state, assert_same, key, name):
     optimiser = {"state": {0: {"exp_avg": torch.zeros(3)}}, "param_groups": [{"lr": 0.1}]}
@@ -69,6 +76,7 @@ def test_shards(folder, state, assert_same, stem, suffix, save):
     [
         lambda name: f"module._orig_mod.{name}",
         lambda name: f"_orig_mod.module.{name}",
+        lambda name: f"net.model.{name}",
         lambda name: name.replace("layers.1.", "layers.1._orig_mod."),
         lambda name: name.replace("engrams.0", "layers.0.engram").replace(
             "engrams.1", "layers.1.engram"
@@ -131,6 +139,117 @@ def test_live_module(small, assert_same):
         read_checkpoint(small.reference)
 
 
+class Fusion(enum.Enum):
+    CONV = "conv"
+
+
+class Attributes(dict):
+    pass
+
+
+class Items(list):
+    pass
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    model: object
+
+
+@dataclasses.dataclass
+class Settings:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+    def __setstate__(self, state):
+        pytest.fail("its code ran")
+
+
+def with_numpy(fields):
+    engram = {"seed": np.int64(3), "ngram_orders": np.array([2, 3, 5]), "fusion_type": Fusion.CONV}
+    return fields | {"rope_theta": np.float64(1e4), "engram": fields["engram"] | engram}
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize(
+    "extras",
+    [
+        lambda c: {"config": Settings(**c | {"engram": Settings(**c["engram"])})},
+        lambda c: {"args": argparse.Namespace(**c, out=Path("runs"))},
+        lambda c: {"cfg": Slotted(SimpleNamespace(**with_numpy(c)))},
+        lambda c: {"hyper_parameters": Attributes(lr=1, config=Attributes(c))},
+        lambda c: {"cfg": {"engram": c.pop("engram"), "model": c}},
+    ],
+    ids=range(5),
+)
+def test_objects_beside_the_weights_are_read_as_data(tmp_path, state, extras, zipped):
+    seeded = config({"seed": 3})
+    others = {
+        "best": np.float32(0.5),
+        "rng": np.random.RandomState(0).get_state(),
+        "counts": collections.defaultdict(list, a=Items([1, 2])),
+    }
+    saved = {"model": state, **others, **extras(dict(seeded))}
+    torch.save(saved, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
+    allowed = torch.serialization.get_safe_globals()
+    assert read_checkpoint(tmp_path).spec == spec_from_config(seeded)
+    assert set(torch.serialization.get_safe_globals()) == set(allowed)
+
+
+def test_inner_configs_that_cannot_be_told_apart_or_have_no_end(folder, state, assert_same):
+    endless = Settings()
+    vars(endless).update(dict.fromkeys("abcdefgh", endless))
+    for extra, message in [
+        ({"student": config(), "teacher": config(dim=64)}, "several configs"),
+        (endless, "too large"),
+    ]:
+        torch.save({"model": state, "config": extra}, folder / "m.pt")
+        with pytest.raises(ed.CheckpointError, match=message):
+            read_checkpoint(folder)
+        assert_same(folder, config=config())
+
+
+def test_a_call_in_the_file_is_not_made(folder, state, assert_same):
+    class Runs:
+        def __reduce__(self):
+            return subprocess.call, (["touch", str(folder / "ran")],)
+
+    torch.save({"model": state, "extra": Runs()}, folder / "m.pt")
+    assert_same(folder)
+    assert not (folder / "ran").exists()
+
+
+def test_a_whole_pickled_module_is_refused(folder, small):
+    for saved in small.reference, {"model": small.reference}:
+        torch.save(saved, folder / "m.pt")
+        with pytest.raises(ed.CheckpointError, match=r"Transformer.*state_dict"):
+            read_checkpoint(folder)
+
+
+def test_trainers_wrappers(folder, small, assert_same):
+    averaged = torch.optim.swa_utils.AveragedModel(small.reference)
+    outer = torch.nn.ModuleDict({"model": small.reference})
+    outer.register_buffer("steps", torch.tensor(3))
+    for saved in averaged.state_dict(), {"state_dict": outer.state_dict(), "epoch": 3}:
+        torch.save(saved, folder / "last.ckpt")
+        assert_same(folder)
+    assert_same(averaged, config=config())
+    for extra, message in (averaged, "several models"), (torch.nn.Linear(2, 2), "extra.bias"):
+        outer["extra"] = extra
+        torch.save(outer.state_dict(), folder / "last.ckpt")
+        with pytest.raises(ed.CheckpointError, match=message):
+            read_checkpoint(folder)
+
+
+@pytest.mark.parametrize("name", ["optimized.pt", "scaler.pt", "BEST.PT", "a.pth.tar", "weights"])
+@pytest.mark.parametrize("save", [torch.save, save_file])
+def test_a_folders_only_weights_have_any_name(folder, state, assert_same, name, save):
+    save(state, folder / "file")
+    (folder / "file").rename(folder / name)
+    (folder / "notes.txt").write_text("mine")
+    assert_same(folder)
+
+
 def test_pickled_code_is_refused_and_not_run(folder, state):
     class MakesAFolder:
         def __reduce__(self):
@@ -186,12 +305,3 @@ def test_several_checkpoints_are_not_guessed_between(folder, state):
         torch.save(state, folder / name)
     with pytest.raises(ed.CheckpointError, match=r"best\.pt, last\.pt"):
         read_checkpoint(folder)
-
-
-@pytest.mark.parametrize("source", ["runs/typo", "nowhere/model.pt", "typo", "a/b/c"])
-def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch, source):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "runs").mkdir()
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *a, **k: pytest.fail("sent"))
-    with pytest.raises(ed.CheckpointError, match="does not exist"):
-        read_checkpoint(source)

@@ -1,5 +1,7 @@
 import json
 import math
+import os
+import signal
 import subprocess
 import sys
 
@@ -102,6 +104,10 @@ def test_bench_beside_pytorch(cli, small):
         (["generate", "--ids", "1", "--threads", "0"], "threads"),
         (["generate", "--ids", "1", "--logit-bias", "3"], "ID=BIAS"),
         (["generate", "--ids", "1", "--logits-processor", "absent.py:f"], "absent.py"),
+        (["generate", "--prompt", "A\udc80"], "position 2"),
+        (["generate", "--ids", "1", "--chat-variable", "a=1"], "need --chat"),
+        (["verify", "--expected", "~nobody-here/e.npz"], "e.npz"),
+        (["verify", "--expected", "e.npz", "--check-length", "0"], "check_length"),
         (["verify"], "--source or --expected"),
         (["verify", "--expected", "absent.npz"], "absent.npz"),
         (["bench", "--prompt-tokens", "300"], "context holds 320"),
@@ -110,6 +116,37 @@ def test_bench_beside_pytorch(cli, small):
 def test_bad_input_exits_2(cli, small, arguments, message):
     result = cli(arguments[0], small.bundle, *arguments[1:])
     assert (result.status, result.out) == (2, "") and message in result.err
+
+
+def test_a_bug_is_no_parity_failure_and_no_traceback(cli, small, monkeypatch):
+    monkeypatch.setattr(ed.Model, "submit", lambda *_, **__: 1 / 0)
+    result = cli("generate", small.bundle, "--ids", "1")
+    assert (
+        result.status == 3 and "ZeroDivisionError" in result.err and "Traceback" not in result.err
+    )
+
+
+def test_a_closed_pipe_is_no_parity_failure(small):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "engram_deploy", "inspect", small.bundle]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize("library", ["typer", "pydantic", "numpy.linalg", "torch.nn"])
+def test_ctrl_c_while_a_library_loads(small, tmp_path, library):
+    script = (
+        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
+        f"meets = lambda event, arguments: event == 'import' and arguments[0] == {library!r};"
+        "sys.addaudithook(lambda *event: meets(*event) and signal.raise_signal(signal.SIGINT));"
+        "from engram_deploy.cli import main; main()"
+    )
+    command = [sys.executable, "-c", script, "export", small.source, "-o", tmp_path / "b"]
+    result = subprocess.run(command, capture_output=True)
+    assert (result.returncode, result.stderr) == (128 + signal.SIGINT, b"")
+    assert not list(tmp_path.iterdir())
 
 
 def test_text_cannot_drive_the_terminal(cli, tmp_path):

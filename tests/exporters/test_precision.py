@@ -8,13 +8,18 @@ import torch
 from onnx.reference import ReferenceEvaluator
 
 import engram_deploy as ed
+from benchmarks.precision import expectation
 from engram_deploy.bundle import Bundle
+from engram_deploy.checkpoints import read_checkpoint
+from engram_deploy.exporters import writer
+from engram_deploy.models.rescaling import Ranges
 from engram_deploy.parity.cases import at_once
-from engram_deploy.parity.comparison import judge
-from engram_deploy.parity.tolerances import tolerance_for
+from engram_deploy.parity.comparison import judge, measured_error
+from engram_deploy.parity.exact_graph import open_exact
 from engram_deploy.runtimes.backends.device import gpu_problem
+from tests.huggingface_models import save_model
 from tests.parity import faults
-from tests.small_models import checkpoint, config, logits_of, random_ids
+from tests.small_models import checkpoint, config, logits_of, random_ids, scaled
 
 
 @pytest.mark.parametrize("fault", faults.FAULTS)
@@ -55,8 +60,8 @@ def test_tolerances_separate_true_rounding_from_faults(small, tmp_path, precisio
     bundle, ids = ed.export(small.source, tmp_path / "b", **options), random_ids(60)
     if fault:
         fault(bundle.path)
-    expected, actual = logits_of(small.reference, ids[None])[0], evaluate(bundle.path, ids)
-    tolerance = tolerance_for(bundle.manifest)
+    expected, tolerance = expectation(read_checkpoint(small.source), bundle, ids)
+    actual = evaluate(bundle.path, ids)
     result = judge(at_once("", [ids]), {"logits": expected}, {"logits": actual}, tolerance, None)
     assert (result.divergence is None) == (fault is None)
 
@@ -84,6 +89,42 @@ def test_weights_are_narrow_and_norms_are_fp32(small, target, tmp_path, precisio
         if not name.startswith(("const_", "cache_window")):
             wide = "norm" in name or "conv" in name
             assert value.const_value.dtype == (ir.DataType.FLOAT if wide else narrow), name
+
+
+@pytest.mark.parametrize(
+    ("factors", "branch"),
+    [
+        ({"w1": 300, "w3": 300}, "layers.1.feed_forward"),
+        ({"wv": 3e4}, "layers.0.attention"),
+        ({"emb": 1e3, "value_proj": 1e3}, "engrams.1"),
+    ],
+)
+def test_a_branch_that_would_overflow_is_rescaled_exactly(tmp_path, factors, branch):
+    model, ids = scaled(checkpoint(tmp_path / "source"), **factors), random_ids(40)
+    options = {"target": "tensorrt", "precision": "fp16", "max_length": 64}
+    bundle = ed.export(model, tmp_path / "b", config=config(), **options)
+    assert branch in bundle.manifest.model.shifts
+    expected = logits_of(model, ids[None])[0]
+    assert measured_error(expected, evaluate(bundle.path, ids)).typical < 2e-2
+    with open_exact(bundle, "model.cuda.onnx", None, draw=0) as cuda:
+        assert measured_error(expected, cuda.logits([ids])[0]).typical < 2e-2
+
+
+def test_an_overflow_that_no_rescaling_helps_is_named(tmp_path):
+    model = scaled(save_model(tmp_path / "source"), gate_proj=5e4)
+    with pytest.raises(ed.ExportError, match=r"output of model\.layers\.0\.mlp\.gate_proj.*bf16"):
+        ed.export(model, tmp_path / "b", precision="fp16", verify=False)
+
+
+def test_verify_finds_an_overflow_that_the_cpu_hides(tmp_path, monkeypatch):
+    model, ids = scaled(checkpoint(tmp_path / "source"), w1=300, w3=300), random_ids(1, 40)
+    monkeypatch.setattr(writer, "activation_ranges", lambda *_: Ranges())  # as 0.2.0 exported
+    options = {"config": config(), "target": "tensorrt", "precision": "fp16", "max_length": 64}
+    bundle = ed.export(model, tmp_path / "b", verify=False, **options).path
+    report = ed.verify(bundle, model, config=config(), backend="cpu")
+    assert not report.passed and "layers.0.feed_forward.w2.weight reaches" in str(report)
+    np.savez(tmp_path / "e.npz", input_ids=ids, logits=logits_of(model, ids))
+    assert "overflows" in ed.verify(bundle, expected=tmp_path / "e.npz", backend="cpu").problems[0]
 
 
 def test_a_weight_outside_fp16_is_named(tmp_path):

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -160,3 +161,34 @@ def test_a_failure_is_explained_and_changes_nothing(tmp_path, make, message):
     with pytest.raises(ed.EngramDeployError, match=message):
         ed.export_module(module, IDS, tmp_path / "b")
     assert state_of(module) == before and not list(tmp_path.iterdir())
+
+
+LOG, LATEST = [], {}
+
+
+def test_globals_lose_our_tensors_and_keep_what_other_threads_wrote(tmp_path):
+    module, written = Direct(), []
+
+    def other_thread():
+        written.append(entry := (len(written), torch.ones(1)))
+        LOG.append(entry)
+        LATEST["theirs"] = entry
+
+    def hook(layer, inputs, output):
+        LOG.append({"states": output})
+        LATEST["states"] = LATEST["new"] = output
+        (thread := threading.Thread(target=other_thread)).start()
+        thread.join()
+
+    LATEST["states"] = None
+    module.log = LOG
+    module.tokens.register_forward_hook(hook)
+    ed.export_module(module, IDS, tmp_path / "b")
+    assert list(map(id, LOG)) == list(map(id, written)) != []
+    assert list(LATEST.items()) == [("states", None), ("theirs", written[-1])]
+
+
+def test_the_whole_context_is_checked_in_any_type_of_the_module(bert):
+    report = ed.verify(bert[1], bert[0], backend="cpu")
+    assert report.passed and (report.length, report.rows) == (700, 32)
+    assert ed.verify(bert[1], modern_bert().double(), backend="cpu", check_length=9).length == 9

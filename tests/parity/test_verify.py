@@ -25,8 +25,11 @@ def test_a_faithful_bundle_passes(exported):
     report = ed.verify(exported.bundle, exported.source, backend="cpu")
     assert report.passed and report.first_divergence is None
     assert 0 < report.max_error < 1e-4 and report.kl < 1e-9 and report.top1_agreement == 1
-    names = ["lengths 1 to 22", "long", "chunked", "ragged", "token by token"]
+    names = ["lengths 1 to 22", "long", "chunked", "ragged", "token by token", "32 rows"]
+    names += ["model.cuda.onnx: ragged", "model.cuda.onnx: token by token"]
     assert [case.name for case in report.cases] == names
+    assert "against our model, built from your config" in str(report)
+    assert "the whole context of 320 tokens, and batches of up to 32" in str(report)
 
 
 @pytest.mark.parametrize("fault", faults.FAULTS)

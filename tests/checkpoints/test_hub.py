@@ -1,0 +1,116 @@
+"""The hub's real client, against a server on loopback."""
+
+import hashlib
+import json
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+
+import engram_deploy as ed
+from engram_deploy.checkpoints import read_checkpoint
+from tests.huggingface_models import save_model
+
+COMMITS = {"main": "a" * 40, "v1": "b" * 40}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, parts = self.server, self.path.partition("?")[0].strip("/").split("/")
+        server.requests.append(self.path)
+        is_api = parts[0] == "api"
+        _, name, kind, *rest = parts[2:] if is_api else parts
+        commit = COMMITS.get(rest[0], rest[0])
+        if name == "gated" and not is_api:
+            return self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
+        if name == "absent" or commit not in server.files:
+            code = "RepoNotFound" if name == "absent" else "RevisionNotFound"
+            return self.answer(404, b"", {"X-Error-Code": code})
+        files = server.files[commit]
+        if kind == "resolve":
+            content = files["/".join(rest[1:])]
+            headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()}
+            return self.answer(200, content, headers)
+        tree = [
+            {"type": "file", "path": n, "size": len(c), "oid": hashlib.sha1(c).hexdigest()}
+            for n, c in files.items()
+        ]
+        info = {"id": name, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+        return self.answer(200, json.dumps(tree if kind == "tree" else info).encode(), {})
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def answer(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.requests, server.files = [], {}
+    for commit, layers in zip(COMMITS.values(), (2, 1), strict=True):
+        model = save_model(folder := tmp_path / commit, num_hidden_layers=layers)
+        (folder / "model.safetensors").unlink()
+        model.save_pretrained(folder, max_shard_size="50KB")
+        unused = dict.fromkeys(["consolidated.safetensors", "pytorch_model.bin"], b"unused")
+        server.files[commit] = {p.name: p.read_bytes() for p in folder.iterdir()} | unused
+    address = f"http://127.0.0.1:{server.server_port}"
+    api = huggingface_hub.HfApi(endpoint=address, token=False)
+    download = partial(huggingface_hub.snapshot_download, endpoint=address, token=False)
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", partial(download, cache_dir=tmp_path / "cache")
+    )
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", api.list_repo_files)
+    monkeypatch.chdir(tmp_path)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_revision_brings_only_the_weights_that_are_used(cli, hub):
+    assert read_checkpoint("owner/model").spec.n_layers == 2
+    assert cli("export", "owner/model", "--revision", "v1", "-o", "b").status == 0
+    assert ed.load("b", "cpu").spec.n_layers == 1
+    assert cli("verify", "b", "--source", "owner/model", "--revision", "v1").status == 0
+    assert not [path for path in hub.requests if "consolidated" in path or ".bin" in path]
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_come(hub):
+    hub.files[COMMITS["main"]]["config.json"] = b'{"model_type": "gemma"}'
+    with pytest.raises(ed.CheckpointError, match="gemma"):
+        read_checkpoint("owner/model")
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize(
+    ("source", "revision", "message"),
+    [
+        ("owner/gated", None, "is gated.*hf auth login"),
+        ("owner/absent", None, "^owner/absent does not exist as a local path"),
+        ("owner/model", "v9", "no revision 'v9'"),
+        (".", "v1", "--revision is for a Hugging Face id"),
+    ],
+)
+def test_errors_name_the_cause(hub, source, revision, message):
+    with pytest.raises(ed.CheckpointError, match=message):
+        read_checkpoint(source, revision=revision)
+
+
+@pytest.mark.parametrize("typo", ["runs/typo", "nowhere/model.pt", "typo", "a/b/c", "run/best"])
+@pytest.mark.parametrize("keyword", ["source", "adapter", "config"])
+def test_a_mistyped_path_is_reported_before_the_hub_is_asked(hub, tmp_path, typo, keyword):
+    (tmp_path / "runs/best").mkdir(parents=True)
+    with pytest.raises(ed.CheckpointError, match=f"{typo}.*(does not exist|No such file)"):
+        read_checkpoint(**{"source": "owner/model", keyword: typo})
+    assert not hub.requests
