@@ -2,19 +2,21 @@
 
 import os
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
-from engram_deploy.errors import (
-    BackendError,
-    BundleError,
-    CheckpointError,
-    EngramDeployError,
-    ExportError,
-    InputError,
-    ParityError,
-)
-
+# `typing` is slow to import, and the command line cannot handle Ctrl-C until this file has run.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
+    from engram_deploy.errors import (
+        BackendError,
+        BundleError,
+        CheckpointError,
+        EngramDeployError,
+        ExportError,
+        InputError,
+        ParityError,
+    )
     from engram_deploy.exporters.engines.build import build_engine
     from engram_deploy.exporters.pipeline import export, export_module
     from engram_deploy.genomics.scoring import score
@@ -27,6 +29,7 @@ __version__ = "0.3.0"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that serving never pays for torch and `--help` pays for nothing.
+# The other names are errors.
 _LAZY = {
     "Batch": "runtimes",
     "Model": "runtimes",
@@ -65,10 +68,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+def __getattr__(name: str) -> "Any":
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_LAZY.get(name, 'errors')}"), name)
 
 
 def __dir__() -> list[str]:
