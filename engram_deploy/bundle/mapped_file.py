@@ -12,7 +12,6 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from io import BufferedReader
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,7 +23,25 @@ if sys.platform == "linux":
     import fcntl
 
 Result = TypeVar("Result")
-_WRITER_SECONDS = 0.05  # for a writer that has just opened the file to make its first change
+# One lease serves the steps of this long, since taking one for each costs a small model 7%.
+_LEASE_SECONDS = 0.1
+_WRITER_SECONDS = 0.2  # for a writer that has opened the file to make its first change
+
+
+class _Lease:
+    """Until it is dropped, Linux makes every writer wait. Only a file's owner can take one."""
+
+    def __init__(self, descriptor: int) -> None:
+        own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)  # each holds one lease
+        try:
+            # The holder is told of a writer by SIGIO, which would end it. SIGURG is ignored.
+            fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except OSError:
+            os.close(own)
+            raise
+        self.end = time.monotonic() + _LEASE_SECONDS
+        weakref.finalize(self, _release, own)
 
 
 class MappedFile:
@@ -38,25 +55,36 @@ class MappedFile:
         self._spoilt: Stamp | None = None
         self._lock = threading.Lock()
         self._can_lease = sys.platform == "linux"
-        self._idle: list[int] = []  # a descriptor holds one lease, so each reader needs its own
-        self.close = weakref.finalize(self, _close, self._file, self._idle)
+        self._newest: Callable[[], _Lease | None] = lambda: None
+        self._leases: weakref.WeakSet[_Lease] = weakref.WeakSet()
+        self.close = weakref.finalize(self, self._file.close)
 
     def read_by(self, action: Callable[[], Result]) -> Result:
         """Runs `action`, and raises BundleError unless all that it read was the original."""
-        lease = self._take_lease() if self._can_lease else None
+        lease = self._newest()
         try:
+            if lease is not None and time.monotonic() < lease.end:
+                return action()
+            lease = None  # a writer may be waiting for it
+            lease = self._take_lease() if self._can_lease else None
             status = os.fstat(self._descriptor)
             if stamp_of(status) != self._stamp:
                 self._recheck(status)
+            if lease is not None:
+                self._keep(lease)
             result = action()
             if lease is None and not _only_unlinked(status, os.fstat(self._descriptor)):
                 raise self._overwritten()
             return result
         finally:
-            if lease is not None:
-                with suppress(OSError):  # the kernel ends a lease that delays a writer too long
-                    fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-                self._idle.append(lease)
+            del lease  # an error's traceback would keep it
+
+    def _keep(self, lease: _Lease) -> None:
+        """It lasts until both the timer and the steps that use it have dropped it."""
+        timer = threading.Timer(_LEASE_SECONDS, list.clear, [[lease]])
+        timer.daemon = True
+        timer.start()
+        self._newest = weakref.ref(lease)
 
     def _recheck(self, status: os.stat_result) -> None:
         """`touch`, `chmod` and a copy of the same model change the stamp, and do no harm."""
@@ -69,31 +97,22 @@ class MappedFile:
                 raise self._overwritten()
             self._status, self._stamp = status, stamp
 
-    def _take_lease(self) -> int | None:
-        """While a lease is held, Linux makes every writer wait. Only a file's owner gets one."""
-        for pause in _WRITER_SECONDS, 0:
-            descriptor = None
+    def _take_lease(self) -> _Lease | None:
+        patience = time.monotonic() + _WRITER_SECONDS
+        while time.monotonic() < patience:
             try:
-                descriptor = self._spare_descriptor()
-                # The holder is told of a writer by SIGIO, which would end it. SIGURG is ignored.
-                fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
-                fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-                return descriptor
-            except OSError as error:
-                if descriptor is not None:
-                    os.close(descriptor)
-                if not isinstance(error, BlockingIOError):
-                    break
-                time.sleep(pause)
-        # If nothing has changed, the cause is no writer: the file system gives no leases.
-        self._can_lease = stamp_of(os.fstat(self._descriptor)) != self._stamp
+                self._leases.add(lease := _Lease(self._descriptor))
+                return lease
+            except BlockingIOError:  # a writer has the file open
+                if stamp_of(os.fstat(self._descriptor)) != self._stamp:
+                    return None
+                if self._leases:  # it is still waiting for another thread's step
+                    patience = time.monotonic() + _WRITER_SECONDS
+                time.sleep(0.01)
+            except OSError:
+                break
+        self._can_lease = False
         return None
-
-    def _spare_descriptor(self) -> int:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
 
     def _overwritten(self) -> BundleError:
         return BundleError(
@@ -109,7 +128,8 @@ def _only_unlinked(before: os.stat_result, after: os.stat_result) -> bool:
     return new == (old._replace(changed=new.changed) if relinked else old)
 
 
-def _close(file: BufferedReader, descriptors: list[int]) -> None:
-    file.close()
-    while descriptors:
-        os.close(descriptors.pop())
+def _release(descriptor: int) -> None:
+    """Closing alone would not do, if a forked process has the descriptor too."""
+    with suppress(OSError):  # the kernel ends a lease that has delayed a writer too long
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    os.close(descriptor)
