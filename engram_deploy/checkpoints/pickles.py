@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
+from torch._utils import IMPORT_MAPPING, NAME_MAPPING
 
 from engram_deploy.errors import CheckpointError
 
 MAX_PICKLE_BYTES = 256 << 20  # of the file's structure, apart from its tensors
 _MAX_CLASSES = 1024
 _SYSTEM_MODULES = ("os", "posix", "nt", "sys")  # no checkpoint needs them, and PyTorch refuses them
-_PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}  # as protocol 2 writes them
 _LOADING = threading.Lock()  # PyTorch keeps one list of allowed classes for the whole process
 
 
@@ -122,7 +122,9 @@ def _scan(file: IO[bytes]) -> dict[str, type[Inert]]:
             marks.append(len(stack))
         elif name == "GLOBAL":
             module, _, attribute = argument.partition(" ")
-            stack.append(f"{_PYTHON_2_MODULES.get(module, module)}.{attribute}")
+            # Protocol 2 writes the names that Python 2 had.
+            renamed = IMPORT_MAPPING.get(module, module), attribute
+            stack.append(".".join(NAME_MAPPING.get((module, attribute), renamed)))
             classes.setdefault(stack[-1], Inert)
             if len(classes) > _MAX_CLASSES:
                 raise ValueError("too many classes")

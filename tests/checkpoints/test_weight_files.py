@@ -185,6 +185,7 @@ def with_numpy(fields):
 def test_objects_beside_the_weights_are_read_as_data(tmp_path, state, extras, zipped):
     seeded = config({"seed": 3})
     others = {
+        "types": [int, str, dict],
         "best": np.float32(0.5),
         "rng": np.random.RandomState(0).get_state(),
         "counts": collections.defaultdict(list, a=Items([1, 2])),
