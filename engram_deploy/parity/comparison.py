@@ -9,7 +9,7 @@ from engram_deploy.parity.references import Outputs
 from engram_deploy.parity.report import CaseResult, Divergence
 from engram_deploy.parity.tolerances import TYPICAL_SHARE, Tolerance
 
-_BLOCK_ELEMENTS = 1 << 22  # the comparator and the KL both make several copies of what they see
+_BLOCK_ELEMENTS = 1 << 22  # the KL makes several copies of what it sees
 
 
 def judge(
@@ -58,7 +58,7 @@ def _diverges(
     errors = _errors(expected, actual)
     outside = errors > typical
     if outside.sum() <= (1 - TYPICAL_SHARE) * len(errors):
-        if all(_within(name, *pair, worst) for pair in _blocks(expected, actual)):
+        if _within(name, *_worst_pairs(expected, actual), worst):
             return None
         outside = errors >= min(errors.max(), np.nextafter(np.float32(worst), np.inf))
     rows, positions = case.locate()
@@ -90,6 +90,14 @@ def _within(name: str, expected: np.ndarray, actual: np.ndarray, limit: float) -
     compare = SimpleCompareFunc(atol=limit, rtol=0, check_error_stat="elemwise")
     with np.errstate(all="ignore"):  # it works out relative errors regardless, dividing by zero
         return bool(Comparator.compare_accuracy(results, compare_func=compare))
+
+
+def _worst_pairs(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each position's values that differ most, which decide. Polygraphy would sort all the rest."""
+    with np.errstate(invalid="ignore"):
+        columns = np.concatenate([np.abs(a - e).argmax(-1) for e, a in _blocks(expected, actual)])
+    rows = np.arange(len(columns))
+    return expected[rows, columns], actual[rows, columns]
 
 
 def _blocks(expected: np.ndarray, actual: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
