@@ -1,6 +1,7 @@
 """The errors users see. Each message names the cause and, where there is one, the fix."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -57,6 +58,18 @@ class InputError(EngramDeployError, ValueError):
 
 class ParityError(EngramDeployError):
     """A fresh export does not equal its source."""
+
+
+@contextmanager
+def reporting_memory() -> Iterator[None]:
+    """Raises OutOfMemoryError where NumPy or PyTorch cannot allocate."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # PyTorch's CPU allocator has no class of error of its own.
+        if type(error).__name__.endswith("MemoryError") or "can't allocate memory" in str(error):
+            raise OutOfMemoryError("There is not enough free memory for this.") from error
+        raise
 
 
 def pip_install(feature: str) -> str:

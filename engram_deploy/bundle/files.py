@@ -94,8 +94,8 @@ class Bundle:
         return [MANIFEST_FILE] * self.manifest_changed + changed
 
     def check_digests(self) -> None:
-        for name in self.changed_files():
-            raise _damaged(self.path / name, "is damaged or was edited: it fails its digest")
+        if changed := self.changed_files():
+            raise _damaged(self.path / changed[0], "is damaged or was edited: it fails its digest")
 
     def save_manifest(self) -> None:
         fields = json.loads(self.manifest.model_dump_json())

@@ -83,7 +83,8 @@ class MappedFile:
         """It lasts until both the timer and the steps that use it have dropped it."""
         timer = threading.Timer(_LEASE_SECONDS, list.clear, [[lease]])
         timer.daemon = True
-        timer.start()
+        with suppress(RuntimeError):  # Python is exiting, and starts no more threads
+            timer.start()
         self._newest = weakref.ref(lease)
 
     def _recheck(self, status: os.stat_result) -> None:

@@ -90,7 +90,7 @@ def verify(
 
 
 def say_report(report: "Report") -> None:
-    from engram_deploy.parity.tolerances import ANY_FINITE
+    from engram_deploy.parity.references import RECORDING
 
     def figure(value: float | None, style: str) -> str:
         return "-" if value is None else format(value, style)
@@ -106,7 +106,7 @@ def say_report(report: "Report") -> None:
         )
         for case in report.cases
     ]
-    if report.loss and report.tolerance != ANY_FINITE:
+    if report.loss and report.reference != RECORDING:
         say("Looking for faults, against the source rounded as the bundle is:")
     say_table([("case", "positions", "max error", "KL", "top-1", ""), *rows])
     say(str(report))

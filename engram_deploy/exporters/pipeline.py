@@ -12,7 +12,7 @@ from engram_deploy.bundle.manifest import MAX_LENGTH, ExportOptions, Verificatio
 from engram_deploy.bundle.staging import staged
 from engram_deploy.checkpoints import ConfigLike, Source, read_checkpoint
 from engram_deploy.checkpoints.live_calls import unwrapped
-from engram_deploy.errors import ExportError, ParityError, field_problems
+from engram_deploy.errors import ExportError, ParityError, field_problems, reporting_memory
 from engram_deploy.exporters.limits import check_tables_fit
 from engram_deploy.exporters.tracing.example import Example
 from engram_deploy.exporters.tracing.writer import write_traced
@@ -86,7 +86,7 @@ def export(
     )
     sample, settings = Sample(text, fasta, ids), _settings(options, check_length)
     destination = user_path(bundle).resolve()
-    with staged(destination) as folder:
+    with staged(destination) as folder, reporting_memory():
         checkpoint = read_checkpoint(
             source,
             config,
@@ -134,7 +134,7 @@ def export_module(
     settings = _settings(options, check_length)
     example = Example(unwrapped(module), example_inputs)
     destination = user_path(bundle).resolve()
-    with staged(destination) as folder:
+    with staged(destination) as folder, reporting_memory():
         written, encoder = write_traced(example, options, max_length is not None, folder)
         if verify:
             reference = ModuleReference(encoder, example.module)

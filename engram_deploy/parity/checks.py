@@ -9,7 +9,7 @@ from polygraphy.comparator import Comparator
 from polygraphy.logger import G_LOGGER
 
 from engram_deploy.bundle import PathLike
-from engram_deploy.errors import OutOfMemoryError
+from engram_deploy.errors import OutOfMemoryError, reporting_memory
 from engram_deploy.options import BackendName
 from engram_deploy.parity.cases import Case
 from engram_deploy.parity.comparison import judge, measured_error
@@ -129,12 +129,12 @@ def _failed(actual: Run, results: list[CaseResult]) -> list[Case]:
 def _run(runner: CaseRunner) -> Run:
     feeds = [{CASE: np.array([index])} for index in range(len(runner.cases))]
     try:
-        with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+        with G_LOGGER.verbosity(G_LOGGER.CRITICAL), reporting_memory():
             results = Comparator.run([runner], data_loader=feeds)[runner.name]
-    except (OutOfMemoryError, MemoryError) as error:
+    except OutOfMemoryError as error:
         raise OutOfMemoryError(
             f"Verification ran out of memory, which says nothing about parity. A lower "
-            f"--check-length needs less. {error}".strip()
+            f"--check-length needs less. {error}"
         ) from error
     return Run(runner.cases, [dict(result.items()) for result in results], runner.failures)
 

@@ -10,7 +10,7 @@ from engram_deploy.bundle.manifest import Encoder, EncoderInput
 from engram_deploy.bundle.ports import Port
 from engram_deploy.errors import InputError, OutOfMemoryError, listing
 from engram_deploy.parity.cases import Case, Extent
-from engram_deploy.parity.references import Outputs
+from engram_deploy.parity.references import RECORDING, Outputs
 
 if TYPE_CHECKING:
     from torch import nn
@@ -131,7 +131,7 @@ class ModuleReference:
 class RecordedCall:
     """An .npz of one call: inputs and outputs under the bundle's names."""
 
-    name = "your recording"
+    name = RECORDING
 
     def __init__(self, encoder: Encoder, arrays: Outputs) -> None:
         self._encoder, self._arrays = encoder, arrays

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from engram_deploy.checkpoints.preservation import preserve_state
-from engram_deploy.errors import OutOfMemoryError
+from engram_deploy.errors import reporting_memory
 from engram_deploy.models.backbone import rope_angles, rope_frequencies
 from engram_deploy.models.spec import ModelSpec
 
@@ -40,18 +40,6 @@ def running(module: nn.Module, spec: ModelSpec | None = None, widen: bool = True
                             copies[id(tensor)] = _copy(tensor, spec, widen)
                         holder[name] = copies[id(tensor)]
         yield
-
-
-@contextmanager
-def reporting_memory() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        # PyTorch's CPU allocator has no class of error of its own.
-        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if is_memory or "can't allocate memory" in str(error):
-            raise OutOfMemoryError("PyTorch ran out of memory.") from error
-        raise
 
 
 def _copy(tensor: Tensor, spec: ModelSpec | None, widen: bool) -> Tensor:

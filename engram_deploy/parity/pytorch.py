@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from engram_deploy.bundle.ports import HASH_ROWS, LOGITS
 from engram_deploy.checkpoints.live_calls import named_outputs
-from engram_deploy.errors import CheckpointError, OutOfMemoryError
+from engram_deploy.errors import CheckpointError, OutOfMemoryError, reporting_memory
 from engram_deploy.models.backbone import Transformer
 from engram_deploy.models.hashing import Hasher
 from engram_deploy.models.past import Past
 from engram_deploy.models.spec import ModelSpec
 from engram_deploy.parity.cases import Case, at_once
-from engram_deploy.parity.live_module import reporting_memory, running, storage_of
+from engram_deploy.parity.live_module import running, storage_of
 from engram_deploy.parity.noise import fp32_noise
 from engram_deploy.parity.references import Outputs, joined
 
@@ -30,7 +30,7 @@ class ModelReference:
         self.model = model
 
     def outputs(self, case: Case) -> Outputs:
-        with torch.no_grad(), reporting_memory():
+        with torch.no_grad():
             return _by_row(case, self._logits, self.model.spec, {})
 
     def noisy_outputs(self, case: Case, draw: int) -> Outputs:

@@ -17,6 +17,7 @@ from engram_deploy.models.spec import ModelSpec
 from engram_deploy.parity.cases import Case, Extent, at_once, decoder_cases
 
 MAX_RECORDED_BYTES = 8 << 30
+RECORDING = "your recording"
 Outputs = dict[str, np.ndarray]
 
 
@@ -39,7 +40,7 @@ def joined(rows: Iterable[Outputs]) -> Outputs:
 class RecordedReference:
     """An .npz of `input_ids`, `logits` and, optionally, each layer's `hash_<layer>`."""
 
-    name = "your recording"
+    name = RECORDING
     spec: ModelSpec
     arrays: Outputs
     _origins: dict[bytes, int] = field(default_factory=dict)  # the recorded row of each drawn one

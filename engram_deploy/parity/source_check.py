@@ -30,6 +30,7 @@ from engram_deploy.parity.checks import (
     run_reference,
 )
 from engram_deploy.parity.cost import budget_for, context_gain, loss_of
+from engram_deploy.parity.descriptions import differences
 from engram_deploy.parity.exact_graph import open_exact, read_graph
 from engram_deploy.parity.noise import ActivationOverflow, rounding_activations
 from engram_deploy.parity.pytorch import LiveReference, ModelReference
@@ -60,7 +61,7 @@ class SourceCheck:
         owner = source.base or source
         self._live = None if owner.module is None else LiveReference(owner.module, owner.spec)
         self._speaks_for_itself = bool(self._live and self._live.is_exact and not source.base)
-        self._problems: list[str] = []
+        self._problems = differences(bundle, decoder.spec, source)
 
     def run(self, model: Model, is_exact_graph: bool) -> Findings:
         """`model` is the bundle on its backend or, with none, its graph in exact arithmetic."""
@@ -74,12 +75,12 @@ class SourceCheck:
         expected = run_reference(reference.outputs, cases, "Running PyTorch")
         self._source.release_pages()
         actual = run_bundle(model, cases, "Running the bundle")
-        if options.exact or is_exact_graph:
+        int8 = options.rounds_inputs and model.backend == "cpu"
+        if is_exact_graph or (options.precision == "fp32" and not int8):
             found.cases, found.tolerance = compare_exactly(reference, expected, actual)
         else:
             found.cases = self._check_graph(graph, cases, reference, expected, "exact")
             assert isinstance(reference, ModelReference)
-            int8 = options.rounds_inputs and model.backend == "cpu"
             # CUDA keeps an fp16 bundle's residual stream in fp16.
             stream = options.precision == "fp16"
             noise = self._noise(reference, expected, options.precision, stream, int8)
@@ -137,7 +138,7 @@ class SourceCheck:
             results, _ = compare_within(noise, expected, actual)
         else:
             results, _ = compare_exactly(ours, expected, actual)
-        for divergence in [result.divergence for result in results if result.divergence][:1]:
+        if divergence := next((result.divergence for result in results if result.divergence), None):
             self._problems.append(f"{problem}: {divergence}.")
 
     def _check_graph(

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from engram_deploy.bundle import Bundle, PathLike, read_whole, user_path
-from engram_deploy.bundle.manifest import GRAPH_FILE, ExportOptions
-from engram_deploy.errors import BackendError, InputError
+from engram_deploy.bundle.manifest import GRAPH_FILE, Decoder, Encoder, ExportOptions
+from engram_deploy.errors import BackendError, InputError, reporting_memory
 from engram_deploy.options import BackendName
 from engram_deploy.parity.checks import Settings
 from engram_deploy.parity.cost import budget_for
-from engram_deploy.parity.direct_check import check_directly
+from engram_deploy.parity.direct_check import ReferenceWithCases, check_directly
 from engram_deploy.parity.encoder import ModuleReference, RecordedCall
 from engram_deploy.parity.exact_graph import open_exact
 from engram_deploy.parity.references import RecordedReference, read_recording
@@ -65,54 +65,58 @@ def verify(
     sample = Sample(text, fasta, ids)
     settings = Settings(backend, threads, device, max_kl, min_top1, check_length, save)
 
-    def check_for(opened: Bundle) -> tuple[Check, list[str]]:
-        model = opened.manifest.model
-        if sample and (model.kind == "encoder" or source is None):
-            raise InputError("--text, --fasta and --ids need a checkpoint as --source.")
-        if expected is not None:
-            arrays = read_recording(user_path(expected))
-            recording: Any = (
-                RecordedCall(model, arrays)
-                if model.kind == "encoder"
-                else RecordedReference(model.spec, arrays)
-            )
-            return partial(check_directly, opened, recording, settings), []
+    def read_source(max_length: int) -> "Checkpoint":
         from engram_deploy.checkpoints import read_checkpoint
-        from engram_deploy.checkpoints.live_calls import unwrapped
-        from engram_deploy.parity.descriptions import differences
 
-        if model.kind == "encoder":
-            return partial(
-                check_directly, opened, ModuleReference(model, unwrapped(source)), settings
-            ), []
         assert source is not None
-        checkpoint = read_checkpoint(
+        return read_checkpoint(
             source,
             config,
             adapter,
-            max_length=opened.manifest.options.max_length,
             revision=revision,
             trained_base=trained_base,
+            max_length=max_length,
         )
-        if checkpoint.spec.vocab_size != model.vocab_size:
-            raise InputError(
-                f"The source has a vocabulary of {checkpoint.spec.vocab_size:,} and the bundle one "
-                f"of {model.vocab_size:,}: they are different models."
+
+    def check_for(opened: Bundle) -> Check:
+        model = opened.manifest.model
+        if model.kind == "decoder" and source is not None:
+            length = opened.manifest.options.max_length
+            checkpoint = read_source(length)
+            return source_check(
+                opened, checkpoint, settings, sample_rows(sample, checkpoint, length, opened)
             )
-        rows = sample_rows(sample, checkpoint, opened.manifest.options.max_length, opened)
-        return source_check(opened, checkpoint, settings, rows), differences(
-            opened, model.spec, checkpoint
-        )
+        if sample:
+            raise InputError("--text, --fasta and --ids need a checkpoint as --source.")
+        return partial(check_directly, opened, _reference(model, source, expected), settings)
 
     def verified(opened: Bundle) -> Report:
         check_settings(opened.manifest.options, settings)
         with progress("Checking digests"):
             problems = [f"{name} does not match its digest." for name in opened.changed_files()]
-        check, others = check_for(opened)
-        report = check_bundle(opened, check, settings)
-        return report.model_copy(update={"problems": problems + others + report.problems})
+        try:
+            with reporting_memory():
+                report = check_bundle(opened, check_for(opened), settings)
+        except BackendError:
+            opened.check_digests()  # damage is the likelier cause
+            raise
+        return report.model_copy(update={"problems": problems + report.problems})
 
     return read_whole(bundle, verified, lambda report: None)
+
+
+def _reference(
+    model: Decoder | Encoder, source: "Source | None", expected: PathLike | None
+) -> ReferenceWithCases:
+    if expected is None:
+        from engram_deploy.checkpoints.live_calls import unwrapped
+
+        assert model.kind == "encoder"
+        return ModuleReference(model, unwrapped(source))
+    arrays = read_recording(user_path(expected))
+    if model.kind == "encoder":
+        return RecordedCall(model, arrays)
+    return RecordedReference(model.spec, arrays)
 
 
 def check_settings(options: ExportOptions, settings: Settings) -> None:
@@ -140,8 +144,14 @@ def source_check(
 ) -> Check:
     from engram_deploy.parity.source_check import SourceCheck
 
-    assert bundle.manifest.model.kind == "decoder"
-    return SourceCheck(bundle, bundle.manifest.model, source, settings, sample).run
+    decoder = bundle.manifest.model
+    assert decoder.kind == "decoder"
+    if source.spec.vocab_size != decoder.vocab_size:
+        raise InputError(
+            f"The source has a vocabulary of {source.spec.vocab_size:,} and the bundle one of "
+            f"{decoder.vocab_size:,}: they are different models."
+        )
+    return SourceCheck(bundle, decoder, source, settings, sample).run
 
 
 def check_bundle(bundle: Bundle, check: Check, settings: Settings) -> Report:

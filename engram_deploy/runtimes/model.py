@@ -173,7 +173,7 @@ class Model:
 
     def decode(self, ids: Iterable[int]) -> str:
         checked = checked_ids(ids, self.vocab_size, "the ids")
-        return "".join(map(self.text_codec().decoder(after=[]), [*checked, None]))
+        return self.text_codec().decode(checked)
 
     def close(self) -> None:
         """Frees the model and its batches, after the running step. Unfinished requests fail."""

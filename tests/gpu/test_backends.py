@@ -63,7 +63,9 @@ def prepare(folder, device, route, model="conv", **options):
 )
 def test_parity(tmp_path, device, route, model, options):
     backend = prepare(tmp_path, device, route, model, **options)
-    report = ed.verify(tmp_path / "bundle", tmp_path / "source", backend=backend)
+    # Random weights may lose more to int4 than the default budget allows.
+    budget = {"max_kl": 0.2} if options.get("weights") == "int4" else {}
+    report = ed.verify(tmp_path / "bundle", tmp_path / "source", backend=backend, **budget)
     assert report.passed, str(report)
 
 

@@ -13,7 +13,7 @@ from tests.null_cuda.kinds import DECODERS, STATELESS
 from tests.null_cuda.library import moved
 from tests.small_models import random_ids
 
-RELEASED = ["format-1", "format-1-host-int4", "format-1-tensorrt", "format-2"]
+RELEASED = ["format-1", "format-1-host-int4", "format-1-tensorrt", "format-2", "format-3"]
 
 
 @pytest.fixture(params=[*DECODERS, "branches", *RELEASED])

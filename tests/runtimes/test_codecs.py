@@ -115,6 +115,7 @@ def test_decoding_takes_any_ids_and_never_repeats_the_prompt(kind, data):
     tokenizer, size = codec.tokenizer, codec.tokenizer.get_vocab_size()
     any_ids = st.lists(st.integers(0, size + 2), max_size=20)
     prompt, ids = data.draw(any_ids), data.draw(any_ids)
+    assert codec.decode(ids) == streamed(codec, [], ids)
     # What the new ids spell alone. Of a broken character, the bytes may go either way.
     own = "".join(tokenizer.decode([token]) for token in ids)
     plain = [c for c in streamed(codec, prompt, ids) if c.isascii() and c not in " #"]

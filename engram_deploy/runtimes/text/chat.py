@@ -72,8 +72,8 @@ def _is_list_of_dicts(value: Any) -> bool:
 def _normalized(message: dict[str, Any]) -> dict[str, Any]:
     """As transformers passes it: without fields that are None, which a template would print."""
     fields = {name: value for name, value in message.items() if value is not None}
-    for reasoning in [fields[name] for name in _REASONING_FIELDS if name in fields][:1]:
-        return {"thinking": reasoning} | fields | {"reasoning_content": reasoning}
+    if given := [fields[name] for name in _REASONING_FIELDS if name in fields]:
+        return {"thinking": given[0]} | fields | {"reasoning_content": given[0]}
     return fields
 
 

@@ -73,13 +73,17 @@ class Codec(ABC):
         if not isinstance(text, str):
             raise InputError(f"Text must be a string, not {text!r:.40}.")
         tokens = self.tokens(text)
-        for start, end in tokens.spans[tokens.ids == UNKNOWN][:1].tolist():
+        if len(unknown := tokens.spans[tokens.ids == UNKNOWN]):
+            start, end = unknown[0].tolist()
             letters = text[start:end]
             raise InputError(
                 f"{letters[:20]!r} at position {start + 1:,} {self.describe_unknown(letters)}."
             )
         ids = tokens.ids.tolist()
         return ids if bare else [*self.start_ids, *ids, *self.end_ids]
+
+    def decode(self, ids: list[int]) -> str:
+        return "".join(map(self.decoder(after=[]), [*ids, None]))
 
 
 def runs(marks: np.ndarray) -> Iterator[tuple[int, int, bool]]:

@@ -43,6 +43,11 @@ class Subwords(Codec):
     def decoder(self, after: list[int]) -> Decode:
         return Detokenizer(self.tokenizer, self._hidden, after).step
 
+    def decode(self, ids: list[int]) -> str:
+        text = self.tokenizer.decode(ids)
+        # With byte fallback, the library lets one invalid byte spoil its valid neighbours.
+        return super().decode(ids) if "\ufffd" in text else text
+
     def as_written(self, text: str) -> str:
         return self._folded(text)[0]
 
