@@ -16,17 +16,32 @@ _MIN_TOP1 = 0.5
 _BLOCK_ELEMENTS = 1 << 22
 
 
-def context_gain(logits: np.ndarray) -> float:
-    """The nats a token by which the model expects to beat the best guess without a context.
+def context_gain(logits: np.ndarray, sample: Sequence[np.ndarray] = ()) -> float:
+    """The nats a token by which the model beats the best guess without a context.
 
-    That guess is the mean of its predictions, so this is their mean KL from it.
+    That guess is the mean of its predictions, and it expects to gain their mean KL from it. An
+    overfitted model gains less on a real `sample`, whose rows the `logits` are of.
     """
-    total, entropy = np.zeros(logits.shape[1]), 0.0
-    for block in np.array_split(logits, min(len(logits), 1 + logits.size // _BLOCK_ELEMENTS)):
-        probabilities = np.exp(log_softmax(block))
+    targets = (
+        np.concatenate([[*ids[1:], -1] for ids in sample]) if sample else np.full(len(logits), -1)
+    )
+    total, entropy, own = np.zeros(logits.shape[1]), 0.0, []
+    count = min(len(logits), 1 + logits.size // _BLOCK_ELEMENTS)
+    for block, ids in zip(
+        np.array_split(logits, count), np.array_split(targets, count), strict=True
+    ):
+        logs = log_softmax(block)
+        probabilities = np.exp(logs)
         total += probabilities.sum(0)
         entropy += _entropy(probabilities)
-    return max(0.0, _entropy(total / len(logits)) - entropy / len(logits))
+        own.append(logs[np.arange(len(ids)), ids])
+    guess = total / len(logits)
+    expected = max(0.0, _entropy(guess) - entropy / len(logits))
+    gains = (np.concatenate(own) - np.log(np.maximum(guess[targets], 1e-300)))[targets >= 0]
+    # A gain that chance could explain, as an untrained model's, says nothing.
+    if len(gains) > 1 and gains.mean() > 2 * gains.std(ddof=1) / np.sqrt(len(gains)):
+        return min(expected, float(gains.mean()))
+    return expected
 
 
 def budget_for(

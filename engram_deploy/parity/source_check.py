@@ -214,7 +214,7 @@ class SourceCheck:
             actual = run_bundle(model, [case], "Measuring the rounding")
         expected = run_reference(self._truth.outputs, [case], "Running the source")
         (result,) = compare(expected, actual, ANY_FINITE)
-        gain = context_gain(expected.of(case)[LOGITS])
+        gain = context_gain(expected.of(case)[LOGITS], self._sample)
         budget = budget_for(self._options, settings.max_kl, settings.min_top1, gain)
         if (loss := loss_of(result, case.name, gain, budget)) is None:
             self._problems.append(f"The rounding could not be measured: {result.divergence}.")

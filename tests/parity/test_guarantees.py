@@ -178,6 +178,14 @@ def test_the_gain_is_what_context_adds():
     certain = np.where(np.eye(4, dtype=bool), 50.0, 0)
     assert context_gain(certain) == pytest.approx(np.log(4))
     assert context_gain(certain[[0, 0, 0]]) == pytest.approx(0)
+    ids = np.arange(401) % 4
+    hopes = np.log(np.where(np.eye(4, dtype=bool), 0.7, 0.1))[(ids + 1) % 4]
+    assert context_gain(hopes) == pytest.approx(0.7 * np.log(2.8) + 0.3 * np.log(0.4), abs=1e-4)
+    assert context_gain(hopes, [ids]) == context_gain(hopes)  # it never counts for more
+    ids = (ids + (np.arange(401) % 5 < 2)) % 4  # it is right at three positions in five
+    assert context_gain(hopes, [ids]) == pytest.approx(
+        0.6 * np.log(2.8) + 0.4 * np.log(0.4), abs=1e-2
+    )
 
 
 def test_the_default_budget_is_a_tenth_of_the_gain(tmp_path):
