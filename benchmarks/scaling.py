@@ -30,7 +30,10 @@ def export_cost(run: Run) -> None:
         ("export", *_measured(_export, source, folder / "b", verify=False)),
         ("export and verify", *_measured(_export, source, folder / "b")),
         ("stock `torch.onnx.export`", *_measured(_stock, source, folder / "stock/model.onnx")),
-        ("load, and feed one token", *_measured(_feed, folder / "b", 1, 1, run.threads)),
+        (
+            "first load, with its digests, and feed one token",
+            *_measured(_feed, folder / "b", 1, 1, run.threads),
+        ),
     ]
     run.table("Exporting `dna` (820 MB):", _HEADER, rows)
     shutil.rmtree(folder)

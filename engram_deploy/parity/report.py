@@ -83,7 +83,9 @@ class HashCheck(Frozen):
             f"Over {self.tokens:,} tokens of your sample, the loss is {self.loss:.4f} with the "
             f"config's hash and {self.scrambled_loss:.4f} with a scrambled one."
         )
-        doubt = " That is no clear gain: if the model is trained, its `seed` is probably wrong."
+        doubt = (
+            " That is no clear gain: if it was trained on this sample, `seed` is probably wrong."
+        )
         return figures + ("" if self.confirmed else doubt)
 
 
