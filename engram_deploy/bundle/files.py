@@ -17,6 +17,7 @@ from engram_deploy.bundle.manifest import (
     FORMAT_VERSION,
     GRAPH_FILE,
     MANIFEST_FILE,
+    TOKENIZER_FILE,
     WEIGHTS_FILE,
     Manifest,
 )
@@ -81,6 +82,10 @@ class Bundle:
         """The first of these graph files that the bundle has, or else its main one."""
         names = [name for name in preferred if name in self.manifest.files]
         return self.path / (names[0] if names else GRAPH_FILE)
+
+    def read_tokenizer(self) -> bytes | None:
+        has_one = TOKENIZER_FILE in self.manifest.files
+        return (self.path / TOKENIZER_FILE).read_bytes() if has_one else None
 
     def mapped(self, name: str) -> MappedFile:
         if name not in self.manifest.files:

@@ -1,6 +1,6 @@
 """A user's files, hub id or live module, read into a spec and checked tensors."""
 
-from engram_deploy.checkpoints.checkpoint import Checkpoint, row_chunks
+from engram_deploy.checkpoints.checkpoint import Checkpoint, row_chunks, torch_type
 from engram_deploy.checkpoints.native import spec_from_config
 from engram_deploy.checkpoints.sources import ConfigLike, Source, read_checkpoint
 
@@ -11,4 +11,5 @@ __all__ = [
     "read_checkpoint",
     "row_chunks",
     "spec_from_config",
+    "torch_type",
 ]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from engram_deploy.bundle.dtypes import DTYPES
 from engram_deploy.checkpoints.text import Text, TextSource
 from engram_deploy.errors import CheckpointError, listing
 from engram_deploy.models.backbone import Transformer
@@ -43,6 +44,10 @@ class Checkpoint:
         if hasattr(mmap, "MADV_DONTNEED"):
             for mapping in self.mappings:
                 mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def torch_type(name: str) -> torch.dtype:
+    return getattr(torch, DTYPES[name].name)
 
 
 def row_chunks(tensor: Tensor) -> Iterator[Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engram_deploy.bundle.dtypes import DTYPES
-from engram_deploy.checkpoints import row_chunks
+from engram_deploy.checkpoints import row_chunks, torch_type
 from engram_deploy.models.quantization import narrowed_scales
 
 # What the passes may do with a weight follows from its role, and never from its name.
@@ -26,10 +26,6 @@ Role = Literal[
 
 def onnx_type(name: str) -> ir.DataType:
     return ir.DataType(DTYPES[name].onnx)
-
-
-def torch_type(name: str) -> torch.dtype:
-    return getattr(torch, DTYPES[name].name)
 
 
 class StreamedTensor(ir.LazyTensor):

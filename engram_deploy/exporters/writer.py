@@ -24,14 +24,13 @@ from engram_deploy.bundle.manifest import (
     Manifest,
     Verification,
 )
-from engram_deploy.checkpoints import Checkpoint, row_chunks
+from engram_deploy.checkpoints import Checkpoint, row_chunks, torch_type
 from engram_deploy.errors import ExportError, listing
 from engram_deploy.exporters.calibration import activation_ranges, input_importance
 from engram_deploy.exporters.lowering.decoder import DecoderLowering
 from engram_deploy.exporters.lowering.dialects import dialects
 from engram_deploy.exporters.passes import apply_passes
 from engram_deploy.exporters.weight_file import WeightFile
-from engram_deploy.exporters.weights import torch_type
 from engram_deploy.models.backbone import Transformer
 from engram_deploy.models.quantization import Quantizer, balanced
 from engram_deploy.models.rescaling import FP16_MAX, Ranges, shrunk

@@ -27,7 +27,7 @@ def judge(
     kl = agreement = None
     if LOGITS in expected:
         reference, logits = expected[LOGITS], actual[LOGITS]
-        kl = sum(_kl(*pair) for pair in _blocks(reference, logits)) / len(reference)
+        kl = sum(_kl(*pair) for pair in blocks(reference, logits)) / len(reference)
         agreement = float(np.mean(reference.argmax(-1) == logits.argmax(-1)))
     return CaseResult(
         name=case.name,
@@ -95,12 +95,12 @@ def _within(name: str, expected: np.ndarray, actual: np.ndarray, limit: float) -
 def _worst_pairs(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each position's values that differ most, which decide. Polygraphy would sort all the rest."""
     with np.errstate(invalid="ignore"):
-        columns = np.concatenate([np.abs(a - e).argmax(-1) for e, a in _blocks(expected, actual)])
+        columns = np.concatenate([np.abs(a - e).argmax(-1) for e, a in blocks(expected, actual)])
     rows = np.arange(len(columns))
     return expected[rows, columns], actual[rows, columns]
 
 
-def _blocks(expected: np.ndarray, actual: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+def blocks(expected: np.ndarray, actual: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     step = max(1, _BLOCK_ELEMENTS // expected.shape[1])
     return [(expected[i : i + step], actual[i : i + step]) for i in range(0, len(expected), step)]
 
@@ -108,7 +108,7 @@ def _blocks(expected: np.ndarray, actual: np.ndarray) -> list[tuple[np.ndarray, 
 def _errors(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """Each position's largest error. NaN counts as infinite."""
     with np.errstate(invalid="ignore"):
-        errors = np.concatenate([np.abs(a - e).max(-1) for e, a in _blocks(expected, actual)])
+        errors = np.concatenate([np.abs(a - e).max(-1) for e, a in blocks(expected, actual)])
     return np.where(np.isnan(errors), np.inf, errors)
 
 

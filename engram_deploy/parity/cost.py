@@ -7,13 +7,12 @@ from pydantic import ValidationError
 
 from engram_deploy.bundle.manifest import ExportOptions
 from engram_deploy.errors import InputError, field_problems
-from engram_deploy.parity.comparison import log_softmax
+from engram_deploy.parity.comparison import blocks, log_softmax
 from engram_deploy.parity.report import Budget, CaseResult, Loss
 
 _SHARE_OF_GAIN = 0.1
 _LEAST_KL = 1e-6  # so that a model that knows nothing can still be rounded
 _MIN_TOP1 = 0.5
-_BLOCK_ELEMENTS = 1 << 22
 
 
 def context_gain(logits: np.ndarray, sample: Sequence[np.ndarray] = ()) -> float:
@@ -26,10 +25,7 @@ def context_gain(logits: np.ndarray, sample: Sequence[np.ndarray] = ()) -> float
         np.concatenate([[*ids[1:], -1] for ids in sample]) if sample else np.full(len(logits), -1)
     )
     total, entropy, own = np.zeros(logits.shape[1]), 0.0, []
-    count = min(len(logits), 1 + logits.size // _BLOCK_ELEMENTS)
-    for block, ids in zip(
-        np.array_split(logits, count), np.array_split(targets, count), strict=True
-    ):
+    for block, ids in blocks(logits, targets):
         logs = log_softmax(block)
         probabilities = np.exp(logs)
         total += probabilities.sum(0)

@@ -3,7 +3,6 @@
 from tokenizers import Tokenizer
 
 from engram_deploy.bundle import Bundle
-from engram_deploy.bundle.manifest import TOKENIZER_FILE
 from engram_deploy.bundle.tokenizer import PROBES, parse_tokenizer, probe_ids
 from engram_deploy.checkpoints import Checkpoint
 from engram_deploy.errors import listing
@@ -40,8 +39,7 @@ def _of_text(bundle: Bundle, source: Checkpoint) -> list[str]:
         if own != other:
             names.append(f"the {name.replace('_', ' ')} ({own!s:.60} against {other!s:.60})")
     names += ["the repetition penalty"] * (ours.repetition_penalty != theirs.repetition_penalty)
-    path = bundle.path / TOKENIZER_FILE
-    content = path.read_bytes() if TOKENIZER_FILE in bundle.manifest.files else None
+    content = bundle.read_tokenizer()
     # A live module brings no tokenizer, so one side may take only ids. Then nothing can differ.
     if not ((ours.alphabet or content) and (theirs.alphabet or source.text.tokenizer)):
         return names

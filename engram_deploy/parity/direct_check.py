@@ -34,7 +34,6 @@ def check_directly(
     reference: ReferenceWithCases,
     settings: Settings,
     model: Model,
-    is_exact_graph: bool,
 ) -> Findings:
     options = bundle.manifest.options
     cases = reference.cases(Extent.of(model, settings.check_length))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engram_deploy.bundle.dtypes import DTYPES
+from engram_deploy.checkpoints import torch_type
 from engram_deploy.models.backbone import Transformer
 from engram_deploy.models.past import Past
 from engram_deploy.models.quantization import Quantizer, Scheme
@@ -55,8 +55,7 @@ def rounding_activations(
     `stream` rounds the residual stream too. With `int8_inputs`, each quantised product also rounds
     its input to int8 by blocks, as ONNX Runtime's CPU does.
     """
-    dtype = getattr(torch, DTYPES[precision].name)
-
+    dtype = torch_type(precision)
     rounded = partial(_dithered, lambda x: x.to(dtype).float(), draw)
 
     def checked(name: str, side: str, x: Tensor) -> Tensor:

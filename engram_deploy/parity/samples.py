@@ -47,12 +47,12 @@ class Sample:
         """The start of the sample, cut into rows."""
         left = min(_TOKENS, max(_FEWEST_TOKENS, _LOGITS // vocab_size))
         size, rows = min(_ROW, max_length), []
-        for sequence in self._sequences(codec) if self else ():
+        for sequence in self._sequences(codec):
             ids = np.array(checked_ids(list(islice(sequence, left)), vocab_size, "the sample"))
             rows += [ids[start : start + size] for start in range(0, len(ids), size)]
             if not (left := left - len(ids)):
                 break
-        if self and not rows:
+        if not rows:
             raise InputError("The sample is empty.")
         return rows
 

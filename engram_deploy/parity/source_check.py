@@ -63,7 +63,7 @@ class SourceCheck:
         self._speaks_for_itself = bool(self._live and self._live.is_exact and not source.base)
         self._problems = differences(bundle, decoder.spec, source)
 
-    def run(self, model: Model, is_exact_graph: bool) -> Findings:
+    def run(self, model: Model) -> Findings:
         """`model` is the bundle on its backend or, with none, its graph in exact arithmetic."""
         options, cases, graph = self._options, self._cases(model), model.graph_name
         self._check_source(cases)
@@ -76,6 +76,7 @@ class SourceCheck:
         self._source.release_pages()
         actual = run_bundle(model, cases, "Running the bundle")
         int8 = options.rounds_inputs and model.backend == "cpu"
+        is_exact_graph = options.precision == "bf16" and model.backend == "cpu"  # it has no kernels
         if is_exact_graph or (options.precision == "fp32" and not int8):
             found.cases, found.tolerance = compare_exactly(reference, expected, actual)
         else:

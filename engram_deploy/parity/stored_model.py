@@ -10,9 +10,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from engram_deploy.bundle import Bundle
-from engram_deploy.bundle.dtypes import DTYPES
 from engram_deploy.bundle.manifest import IMPORTANCE_FILE, Decoder
-from engram_deploy.checkpoints import Checkpoint, row_chunks
+from engram_deploy.checkpoints import Checkpoint, row_chunks, torch_type
 from engram_deploy.checkpoints.checkpoint import EMBEDDING
 from engram_deploy.errors import BundleError
 from engram_deploy.models.backbone import Transformer
@@ -24,7 +23,7 @@ from engram_deploy.models.rescaling import restore_sizes, shrunk
 class StoredModel:
     def __init__(self, checkpoint: Checkpoint, bundle: Bundle, decoder: Decoder) -> None:
         self._spec, self._options = checkpoint.spec, bundle.manifest.options
-        self._dtype = getattr(torch, DTYPES[self._options.precision].name)
+        self._dtype = torch_type(self._options.precision)
         importance, self._shifts = _importance(bundle), decoder.shifts
         given = checkpoint.tensors
         if any(

@@ -30,8 +30,7 @@ from engram_deploy.runtimes.text import make_codec, open_codec
 if TYPE_CHECKING:
     from engram_deploy.checkpoints import Checkpoint, ConfigLike, Source
 
-# Given the loaded bundle, and whether that is its graph in exact arithmetic.
-Check = Callable[[Model, bool], Findings]
+Check = Callable[[Model], Findings]
 
 
 def verify(
@@ -169,7 +168,7 @@ def check_bundle(bundle: Bundle, check: Check, settings: Settings) -> Report:
             raise BackendError(f"{error} Without its rounding: {report}") from None
         return report
     with model:
-        found = check(model, backend is None)
+        found = check(model)
         if not any(result.divergence for result in found.cases):
             found.problems += top_logit_problems(model)
     if settings.save is not None:

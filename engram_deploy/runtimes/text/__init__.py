@@ -20,9 +20,8 @@ def make_codec(text: TextSpec, tokenizer: bytes | None, continues: bool) -> Code
 
 def open_codec(bundle: Bundle) -> Codec | None:
     path, manifest = bundle.path / TOKENIZER_FILE, bundle.manifest
-    content = path.read_bytes() if TOKENIZER_FILE in manifest.files else None
     try:
-        return make_codec(manifest.text, content, manifest.model.decodes)
+        return make_codec(manifest.text, bundle.read_tokenizer(), manifest.model.decodes)
     except ValueError as error:
         bundle.check_digests()
         raise BackendError(

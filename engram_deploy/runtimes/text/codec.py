@@ -25,7 +25,7 @@ class Tokens:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __getitem__(self, part: slice | np.ndarray) -> "Tokens":
+    def __getitem__(self, part: slice) -> "Tokens":
         return Tokens(self.ids[part], self.spans[part])
 
     def __add__(self, other: "Tokens") -> "Tokens":

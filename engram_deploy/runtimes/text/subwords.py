@@ -31,7 +31,10 @@ class Subwords(Codec):
         text, lacking = self._folded(text)
         parts = [NO_TOKENS]
         for start, end, lacks in runs(lacking):
-            part = _unknown([[0, end - start]]) if lacks else self._tokenize(text[start:end])
+            if lacks:
+                parts.append(Tokens(np.array([UNKNOWN]), np.array([[start, end]])))
+                continue
+            part = self._tokenize(text[start:end])
             parts.append(Tokens(part.ids, part.spans + start))
         return Tokens(np.concatenate([p.ids for p in parts]), np.vstack([p.spans for p in parts]))
 
@@ -120,10 +123,6 @@ def _with_gaps(tokens: Tokens, text: str) -> Tokens:
     return Tokens(
         np.insert(tokens.ids, places, UNKNOWN), np.insert(tokens.spans, places, gaps[places], 0)
     )
-
-
-def _unknown(spans: list[list[int]]) -> Tokens:
-    return Tokens(np.full(len(spans), UNKNOWN), np.array(spans))
 
 
 def _codes(text: str) -> np.ndarray:
