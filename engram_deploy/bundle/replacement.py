@@ -7,45 +7,60 @@ stays, with its permissions, so it may be a mount point.
 
 import os
 import shutil
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from engram_deploy.bundle.manifest import BUNDLE_FILES, ENGINE_FILES, ENGINES_FOLDER, MANIFEST_FILE
 
 NEXT_FOLDER = ".next-bundle"
-_LOCK, _OBSOLETE = ".lock", ".obsolete"
+LOCK_FILE = ".next-bundle.lock"
+_OBSOLETE = ".obsolete"
+
+
+@contextmanager
+def held_still(bundle: Path) -> Iterator[None]:
+    """Finishes a killed move, and then lets nobody else move the bundle's files."""
+    from filelock import FileLock
+
+    with FileLock(bundle / LOCK_FILE, poll_interval=0.005):
+        try:
+            _finish(bundle)
+            yield
+        finally:
+            # This comes last, and under the lock: a waiter sees that its file is gone, and retries.
+            with suppress(OSError):
+                (bundle / LOCK_FILE).unlink()
 
 
 def replace_bundle(folder: Path, destination: Path) -> None:
-    """`folder` must be on the file system of `destination`."""
+    """`destination` must be held still, and `folder` must be on its file system."""
     obsolete = [name for name in BUNDLE_FILES if not (folder / name).exists()]
     (folder / _OBSOLETE).write_text(" ".join(obsolete))
-    finish_replacement(destination)
-    try:
-        folder.rename(destination / NEXT_FOLDER)
-    except OSError:  # another export has just got there first
-        finish_replacement(destination)
-        folder.rename(destination / NEXT_FOLDER)
-    finish_replacement(destination)
+    folder.rename(destination / NEXT_FOLDER)
+    _finish(destination)
 
 
 def finish_replacement(bundle: Path) -> None:
-    pending = bundle / NEXT_FOLDER
-    if pending.is_symlink() or not pending.is_dir():
-        return
-    from filelock import FileLock
+    """For readers, who take no lock and write nothing unless a move is under way."""
+    if _is_pending(bundle):
+        with held_still(bundle):
+            pass
 
-    with ExitStack() as held:
-        try:
-            held.enter_context(FileLock(pending / _LOCK, poll_interval=0.005))
-        except FileNotFoundError:  # another process has finished it
-            return
-        if (pending / MANIFEST_FILE).exists():
-            _move_up(pending, bundle)
-        for name in _OBSOLETE, _LOCK:
-            with suppress(OSError):
-                (pending / name).unlink()
-    with suppress(OSError):  # it may be the next export's by now
+
+def _is_pending(bundle: Path) -> bool:
+    pending = bundle / NEXT_FOLDER
+    return pending.is_dir() and not pending.is_symlink()
+
+
+def _finish(bundle: Path) -> None:
+    if not _is_pending(bundle):
+        return
+    pending = bundle / NEXT_FOLDER
+    if (pending / MANIFEST_FILE).exists():
+        _move_up(pending, bundle)
+    with suppress(OSError):  # the bundle is whole by now
+        (pending / _OBSOLETE).unlink(missing_ok=True)
         pending.rmdir()
 
 

@@ -19,34 +19,39 @@ from engram_deploy.bundle.manifest import (
     WEIGHTS_FILE,
 )
 from engram_deploy.bundle.replacement import (
+    LOCK_FILE,
     NEXT_FOLDER,
     copy_permissions,
-    finish_replacement,
+    held_still,
     replace_bundle,
 )
 from engram_deploy.errors import BundleError, ExportError, listing
 
-_NOT_THE_USERS = {".DS_Store", "Thumbs.db", "lost+found", NEXT_FOLDER}
-_SCRATCH, _LOCK = ".partial-", "lock"
+_NOT_THE_USERS = {".DS_Store", "Thumbs.db", "lost+found", NEXT_FOLDER, LOCK_FILE}
+_SCRATCH, _LOCK, _CLAIMED = ".partial-", "lock", "claimed"
 
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     """Yields an empty folder whose files become `destination` if the block ends with no error."""
     try:
-        _check_replaceable(destination)
+        if destination.exists():
+            with _replaceable(destination):  # a refusal should come before the work
+                pass
         destination.parent.mkdir(parents=True, exist_ok=True)
         with _scratch(destination) as scratch:
             (folder := scratch / "bundle").mkdir()
             yield folder
-            _check_replaceable(destination)  # an export can take minutes
             for file in folder.iterdir():
-                _prepare(file, destination / file.name, destination / WEIGHTS_FILE)
+                _sync(file)
             if not destination.exists():
                 with suppress(OSError):  # another export may get there first
                     folder.rename(destination)
             if folder.exists():
-                replace_bundle(folder, destination)
+                with _replaceable(destination):
+                    for file in folder.iterdir():
+                        _inherit(file, destination / file.name, destination / WEIGHTS_FILE)
+                    replace_bundle(folder, destination)
     except OSError as error:
         raise ExportError(f"Cannot write {destination}: {error}") from error
 
@@ -59,16 +64,22 @@ def staged_file(destination: Path, like: Path | None = None) -> Iterator[Path]:
     """
     with _scratch(destination) as scratch:
         yield (file := scratch / "file")
-        _prepare(file, destination, like or destination)
+        _sync(file)
+        _inherit(file, destination, like or destination)
         file.replace(destination)
 
 
-def _check_replaceable(destination: Path) -> None:
-    if not destination.exists():
-        return
-    if not destination.is_dir():
+@contextmanager
+def _replaceable(destination: Path) -> Iterator[None]:
+    """Checks a folder that export may replace, and keeps it as it was found for the block."""
+    if destination.exists() and not destination.is_dir():
         raise ExportError(f"{destination} is a file. A bundle is a folder: choose another path.")
-    finish_replacement(destination)
+    with held_still(destination):
+        _refuse_foreign_files(destination)
+        yield
+
+
+def _refuse_foreign_files(destination: Path) -> None:
     if not (entries := _entries(destination)):
         return
     try:
@@ -93,8 +104,8 @@ def _check_replaceable(destination: Path) -> None:
 
 
 def _entries(folder: Path) -> set[str]:
-    scratches = {path.name for path in folder.glob(f".*{_SCRATCH}*")}
-    return {path.name for path in folder.iterdir()} - _NOT_THE_USERS - scratches
+    names = {path.name for path in folder.iterdir() if not path.match(f".*{_SCRATCH}*")}
+    return names - _NOT_THE_USERS
 
 
 @contextmanager
@@ -113,6 +124,8 @@ def _scratch(destination: Path) -> Iterator[Path]:
         else:
             folder.mkdir(0o700)
         with FileLock(folder / _LOCK):
+            # The lock's file appears before it is locked, so only this shows that it once was.
+            (folder / _CLAIMED).touch()
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -121,14 +134,20 @@ def _scratch(destination: Path) -> Iterator[Path]:
 def _remove_abandoned(parent: Path, prefix: str) -> None:
     """A killed process may have left gigabytes. Its lock ended with it, on whatever machine."""
     for folder in parent.glob(f"{glob.escape(prefix)}*"):
-        if not folder.is_symlink() and (folder / _LOCK).is_file():
+        if not folder.is_symlink() and (folder / _CLAIMED).is_file():
             with suppress(OSError), FileLock(folder / _LOCK, blocking=False):
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _prepare(file: Path, *earlier: Path) -> None:
+def _sync(file: Path) -> None:
     """The new file must be on disk before the old one goes, or a power cut loses both."""
     with file.open("rb+") as opened:
         os.fsync(opened.fileno())
-    if model := next(filter(Path.is_file, earlier), None):
-        copy_permissions(model, file)
+
+
+def _inherit(file: Path, *earlier: Path) -> None:
+    """Gives `file` the permissions of the first of `earlier` that is there."""
+    for model in filter(Path.is_file, earlier):
+        with suppress(FileNotFoundError):  # an export may delete an engine at any moment
+            copy_permissions(model, file)
+            return

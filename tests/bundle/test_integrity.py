@@ -215,6 +215,52 @@ def test_a_kill_at_any_moment_leaves_a_whole_bundle(two, tmp_path):
         assert names_in(bundle) == names_in(two[0][0])
 
 
+INTERLEAVED = """
+import itertools, shutil, sys, threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from engram_deploy.bundle.staging import staged
+
+EVENTS = "open", "os.", "shutil.copystat", "fcntl.flock"
+first, second, root = map(Path, sys.argv[1:])
+pool, left, other = ThreadPoolExecutor(1), 0, None
+
+def export(source, bundle):
+    with staged(bundle) as folder:
+        shutil.copytree(source, folder, dirs_exist_ok=True)
+
+def pause(event, arguments):
+    global left, other
+    if event.startswith(EVENTS) and threading.current_thread() is threading.main_thread():
+        if (left := left - 1) == 0:
+            other = pool.submit(export, second, bundle)
+            wait([other], timeout=0.05)  # it may be waiting for this export
+
+sys.addaudithook(pause)
+for step in itertools.count(1):
+    bundle = shutil.copytree(first, root / str(step) / "bundle")
+    left, other = step, None
+    export(first, bundle)
+    if other is None:
+        break
+    other.result()
+"""
+
+
+def test_two_exports_both_succeed_wherever_they_meet(two, small, tmp_path):
+    """One is paused before each of its file operations in turn, while the other runs."""
+    sources = two[0][0], ed.export(small.source, tmp_path / "other", verify=False).path
+    assert names_in(sources[0]) != names_in(sources[1])
+    subprocess.run([sys.executable, "-c", INTERLEAVED, *sources, tmp_path / "runs"], check=True)
+
+    def content(folder):
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+    wholes, runs = list(map(content, sources)), list((tmp_path / "runs").iterdir())
+    assert {wholes.index(content(run / "bundle")) for run in runs} == {0, 1}
+    assert all(names_in(run) == ["bundle"] for run in runs)
+
+
 def test_an_export_leaves_a_running_one_alone(two, bundle):
     with staged(bundle) as folder:
         shutil.copytree(two[1][0], folder, dirs_exist_ok=True)
