@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -170,6 +171,9 @@ def test_where_rounding_depends_on_the_step_a_repeat_is_still_the_same(long, tmp
 
 
 def test_memory_follows_use(long, allocations, monkeypatch):
+    # Each call arrives before the rows of the last one are freed, as it may on a busy machine.
+    release = scheduler.Scheduler._release
+    monkeypatch.setattr(scheduler.Scheduler, "_release", lambda s: time.sleep(0.005) or release(s))
     monkeypatch.setattr(scheduler, "_RESERVED_AHEAD", 4)
     monkeypatch.setattr(pool, "_SPARE_BYTES", 0)
     model, prompt = ed.load(long[0], "cpu"), random_ids(250).tolist()

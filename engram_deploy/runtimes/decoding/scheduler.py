@@ -44,7 +44,9 @@ class Scheduler:
             if self._closed:
                 raise InputError("This model is closed.")
             self._waiting.update(dict.fromkeys(sequences))
-            rows = len(self._running) + len(self._waiting)
+            # A caller can be back before its finished rows are freed. A row that moves meanwhile
+            # is listed twice, hence the set.
+            rows = len({s for s in self._running if not s.finished}) + len(self._waiting)
             self._arrivals.append((rows, max(map(self._reserved, sequences))))
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="engram", daemon=True)
