@@ -19,11 +19,14 @@ if TYPE_CHECKING:
     )
     from engram_deploy.exporters.engines.build import build_engine
     from engram_deploy.exporters.pipeline import export, export_module
+    from engram_deploy.genomics.embedding import embed
+    from engram_deploy.genomics.prediction import predict
     from engram_deploy.genomics.scoring import score
+    from engram_deploy.genomics.variant_scoring import variants
     from engram_deploy.parity import Report, verify
     from engram_deploy.runtimes import Batch, Model, Piece, Request, Result, load
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # ONNX Runtime uploads usage events unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -38,10 +41,13 @@ _LAZY = {
     "Request": "runtimes",
     "Result": "runtimes",
     "build_engine": "exporters.engines.build",
+    "embed": "genomics.embedding",
     "export": "exporters.pipeline",
     "export_module": "exporters.pipeline",
     "load": "runtimes",
+    "predict": "genomics.prediction",
     "score": "genomics.scoring",
+    "variants": "genomics.variant_scoring",
     "verify": "parity",
 }
 
@@ -60,10 +66,13 @@ __all__ = [
     "Request",
     "Result",
     "build_engine",
+    "embed",
     "export",
     "export_module",
     "load",
+    "predict",
     "score",
+    "variants",
     "verify",
 ]
 

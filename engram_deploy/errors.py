@@ -15,6 +15,7 @@ REQUIREMENTS = {
         "cuda-bindings>=13,<14 cuda-core>=1.3,<2 nvidia-cuda-nvrtc>=13,<14 tensorrt>=10.15,<12"
     ),
     "tensorrt-rtx": "cuda-bindings>=13,<14 tensorrt-rtx>=1.7,<2",
+    "genomics": "pyarrow>=18,<28 pysam>=0.23,<1",
     "driver": "cuda-bindings>=13,<14",
     "nvrtc": "cuda-bindings>=13,<14 cuda-core>=1.3,<2 nvidia-cuda-nvrtc>=13,<14",
     "tokenizers": "tokenizers>=0.22,<1",

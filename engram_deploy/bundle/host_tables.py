@@ -41,6 +41,10 @@ class HostTables:
             pages.madvise(mmap.MADV_RANDOM)
         self._bytes = np.frombuffer(pages, np.uint8).reshape(rows, -1)
 
+    def read_from_start(self, ids: np.ndarray, out: np.ndarray) -> None:
+        """Like `read`, for `[B, T]` ids that nothing precedes."""
+        self.read(self.hasher.rows_from_start(ids), out)
+
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Fills fp32 `out`, `[B, T, all heads * d_mem]`, from `[B, T, all heads]` hashed rows."""
         out = out.reshape(*rows.shape, self._width)

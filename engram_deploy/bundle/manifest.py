@@ -5,7 +5,14 @@ from typing import Annotated, ClassVar, Final, Literal, Self, get_args
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
 from engram_deploy.bundle.dtypes import DTYPES
-from engram_deploy.bundle.ports import Port, Ports
+from engram_deploy.bundle.ports import (
+    LOGIT_POSITIONS,
+    LOGITS,
+    OUTPUT_POSITIONS,
+    TABLE_ROWS,
+    Port,
+    Ports,
+)
 from engram_deploy.models.spec import EngramSpec, Frozen, ModelSpec, TextSpec
 from engram_deploy.options import (
     HashKind,
@@ -18,7 +25,7 @@ from engram_deploy.options import (
 )
 
 FORMAT: Final = "engram-deploy"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DIGEST_FIELD = "digest"  # of the manifest's other fields, from format 3 on
 MAX_LENGTH = 1 << 20
 _CAPACITY_MULTIPLE = 64  # keeps every row of the state on a 256-byte boundary, as TensorRT needs
@@ -130,6 +137,14 @@ class StateSpec(Frozen):
         return rows * self.heads * (capacity + self.lead) * self.position_bytes
 
 
+class Head(Frozen):
+    """What an encoder's logits mean: a masked model has a `mask_id`, and a classifier `labels`."""
+
+    mask_id: NonNegativeInt | None = None
+    labels: tuple[str, ...] = ()
+    problem: Literal["single_label", "multi_label", "regression"] = "single_label"
+
+
 class Decoder(Frozen):
     """A graph that takes tokens in any chunking and keeps their state by position."""
 
@@ -140,6 +155,8 @@ class Decoder(Frozen):
     graphs: dict[FileName, Ports]
     # The branches that are computed at a smaller size to fit fp16, each with its power of two.
     shifts: dict[BranchName, Annotated[int, Field(gt=0, lt=128)]] = Field(default_factory=dict)
+
+    head: ClassVar[Head] = Head()
 
     @property
     def engram(self) -> EngramSpec | None:
@@ -164,6 +181,13 @@ class EncoderInput(Port):
     used: bool = True  # false if the module ignores it, and the graph has no such input
 
 
+class StoredAs(Frozen):
+    """How a module's matrix is used, which decides how the options round it."""
+
+    role: Literal["matrix", "head", "embedding"]
+    by_columns: bool = False  # the module keeps it as `[inputs, outputs]`
+
+
 class Encoder(Frozen):
     """A whole forward pass, which keeps no state. Its first input is the token ids."""
 
@@ -174,9 +198,13 @@ class Encoder(Frozen):
     arguments: dict[str, JsonValue]  # the example's other keywords, fixed in the graph
     positional: NonNegativeInt  # how many of the module's arguments the example gave by position
     outputs: tuple[Port, ...] = Field(min_length=1)
+    hidden_from: str | None = None  # the submodule whose result is added as the last hidden state
+    head: Head = Head()
+    picked: tuple[str, ...] = ()  # the outputs that are computed only at the asked positions
+    matrices: dict[str, StoredAs] = Field(default_factory=dict)  # by name in the module
+    engram: EngramSpec | None = None  # of all its layers, if their tables are on the host
 
     states: ClassVar[tuple[StateSpec, ...]] = ()
-    engram: ClassVar[EngramSpec | None] = None  # its hashes and tables are all inside the graph
     capacity: ClassVar[int | None] = None
     decodes: ClassVar[bool] = False
 
@@ -184,8 +212,32 @@ class Encoder(Frozen):
     def vocab_size(self) -> int:
         return self.inputs[0].limit or 1
 
+    @property
+    def picks_logits(self) -> bool:
+        """Whether the logits can be left out while another output is computed."""
+        return LOGITS in self.picked and len(self.outputs) > 1
+
+    def output(self, name: str) -> Port | None:
+        return next((port for port in self.outputs if port.name == name), None)
+
     def ports(self, graph: str) -> Ports:
-        return Ports(inputs=tuple(port for port in self.inputs if port.used), outputs=self.outputs)
+        inputs: list[Port] = [port for port in self.inputs if port.used]
+        if engram := self.engram:
+            width = len(engram.layers) * engram.heads * engram.d_mem
+            inputs.append(Port(name=TABLE_ROWS, dtype="float32", shape=("batch", "length", width)))
+        counts = dict.fromkeys(self.picked, "wanted")
+        if self.picked:
+            inputs.append(Port(name=OUTPUT_POSITIONS, dtype="int64", shape=("wanted",)))
+        if self.picks_logits:
+            counts[LOGITS] = "wanted_logits"
+            inputs.append(Port(name=LOGIT_POSITIONS, dtype="int64", shape=(counts[LOGITS],)))
+        outputs = (
+            port.model_copy(update={"shape": ("batch", counts[port.name], *port.shape[2:])})
+            if port.name in counts
+            else port
+            for port in self.outputs
+        )
+        return Ports(inputs=tuple(inputs), outputs=tuple(outputs))
 
 
 class Verification(Frozen):

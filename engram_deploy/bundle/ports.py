@@ -1,4 +1,4 @@
-"""A graph's inputs and outputs, other than its state. docs/bundle.md describes a decoder's."""
+"""A graph's inputs and outputs, other than its state. docs/bundle.md describes them."""
 
 import ast
 import operator
@@ -16,7 +16,9 @@ TABLE_ROWS = "table_rows"
 PAST_LENGTHS = "past_lengths"
 LOGIT_POSITIONS = "logit_positions"
 CACHE_WINDOW = "cache_window"
+OUTPUT_POSITIONS = "output_positions"
 LOGITS = "logits"
+HIDDEN = "last_hidden_state"
 HASH_ROWS = "hash_rows"
 TOP_LOGITS, TOP_INDICES, TOP_SUMS = "top_logits", "top_indices", "top_sums"
 
@@ -47,7 +49,12 @@ class Ports(Frozen):
 
 
 def decoder_ports(
-    spec: ModelSpec, *, host_tables: bool, window: bool = False, top_logits: bool = False
+    spec: ModelSpec,
+    *,
+    host_tables: bool,
+    window: bool = False,
+    top_logits: bool = False,
+    hidden: bool = False,
 ) -> Ports:
     """Export declares a graph's inputs from these, and records them for the runtimes."""
 
@@ -68,6 +75,8 @@ def decoder_ports(
             outputs.append(port(HASH_ROWS, "int64", "batch", "length", heads))
             if engram.span > 1:
                 inputs.append(port(RECENT_IDS, "int64", "batch", engram.span - 1))
+    if hidden:
+        outputs.append(port(HIDDEN, "float32", "batch", "wanted", spec.dim))
     if window:
         inputs.append(port(CACHE_WINDOW, "int32", "window"))
     if top_logits and spec.vocab_size > _SMALL_VOCABULARY:

@@ -9,10 +9,13 @@ from engram_deploy.cli.bench import bench
 from engram_deploy.cli.build import build
 from engram_deploy.cli.demo import demo
 from engram_deploy.cli.doctor import doctor
+from engram_deploy.cli.embed import embed
 from engram_deploy.cli.export import export
 from engram_deploy.cli.generate import generate
 from engram_deploy.cli.inspect import inspect
+from engram_deploy.cli.predict import predict
 from engram_deploy.cli.score import score
+from engram_deploy.cli.variants import variants
 from engram_deploy.cli.verify import verify
 
 app = typer.Typer(
@@ -23,7 +26,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in demo, export, build, verify, generate, score, bench, inspect, doctor:
+_JOBS = generate, score, embed, predict, variants
+for command in demo, export, build, verify, *_JOBS, bench, inspect, doctor:
     app.command()(command)
 
 

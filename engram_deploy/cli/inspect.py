@@ -59,7 +59,11 @@ def _decoder(spec: "ModelSpec") -> Iterator[tuple[str, str]]:
 
 def _encoder(encoder: "Encoder") -> Iterator[tuple[str, str]]:
     yield "Model", f"traced from {encoder.module}; cannot decode"
-    yield "Engram", ", ".join(encoder.engram_layers)
+    yield "Engram", ", ".join(encoder.engram_layers) or "none"
+    if (head := encoder.head).labels:
+        yield "Labels", f"{', '.join(head.labels)} ({head.problem.replace('_', '-')})"
+    if head.mask_id is not None:
+        yield "Mask id", str(head.mask_id)
     for title, tensors in ("Input", encoder.inputs), ("Output", encoder.outputs):
         for tensor in tensors:
             yield title, f"{tensor.name}, {tensor.dtype} [{', '.join(map(str, tensor.shape))}]"

@@ -12,6 +12,15 @@ from engram_deploy.options import BackendName
 from engram_deploy.progress import escape_controls
 
 BundleArgument = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder made by export.")]
+FASTA_HELP = "Plain or gzipped; - is standard input."
+FastaArgument = Annotated[str, typer.Argument(metavar="FILE.fasta", help=FASTA_HELP)]
+WindowOption = Annotated[
+    int | None,
+    typer.Option(help="Tokens seen at once in a long record.", show_default="the context"),
+]
+StrictOption = Annotated[
+    bool, typer.Option("--strict", help="Refuse letters that the model lacks, such as N.")
+]
 BackendOption = Annotated[
     BackendName,
     typer.Option(help="Where to run. A named backend is used or refused, never swapped."),
@@ -33,6 +42,10 @@ RevisionOption = Annotated[
 TrainedBaseOption = Annotated[
     bool,
     typer.Option("--trained-base", help="The source is the base model as trained with --adapter."),
+]
+TrustOption = Annotated[
+    bool,
+    typer.Option("--trust-remote-code", help="Run the Python code that comes with the model."),
 ]
 TextOption = Annotated[str | None, typer.Option(metavar="FILE", help="Also verify on this text.")]
 FastaOption = Annotated[

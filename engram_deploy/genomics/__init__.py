@@ -1,1 +1,1 @@
-"""FASTA files in, scores out."""
+"""FASTA and VCF files in; scores, embeddings and predictions out."""

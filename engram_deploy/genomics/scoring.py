@@ -1,27 +1,24 @@
-"""Scoring a file, record by record."""
+"""Scoring a FASTA file record by record, or a text as a whole."""
 
-import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
 
 import numpy as np
 
 from engram_deploy.bundle import PathLike
-from engram_deploy.errors import listing
-from engram_deploy.genomics.fasta import Record, read_fasta
-from engram_deploy.genomics.streams import input_size
-from engram_deploy.genomics.tokens import RecordTokenizer
-from engram_deploy.genomics.windows import Window, scored, windows
+from engram_deploy.errors import InputError
+from engram_deploy.genomics.likelihoods import Scored, causal_scores, masked_scores
+from engram_deploy.genomics.streams import input_name
+from engram_deploy.genomics.tokens import RecordTokenizer, text_tokens
+from engram_deploy.genomics.windows import Cutting, reading_windows, room
 from engram_deploy.progress import progress
 from engram_deploy.runtimes import Model
 from engram_deploy.runtimes.inputs import whole_number
 
 # Given a record's name, `[T, 2]` spans of letters from 0, and each span's log-probability.
 PerToken = Callable[[str, np.ndarray, np.ndarray], None]
-MAX_REMEMBERED_NAMES = 1 << 20  # a file of reads has too many to keep
-_MAX_WINDOWS_AHEAD = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -32,67 +29,79 @@ class Score:
     scored: int  # the letters that it is summed over
 
 
+@dataclass(frozen=True)
+class TextScore(Score):
+    tokens: int  # that were scored
+    perplexity: float | None
+
+
 def score(
     model: Model,
-    fasta: PathLike,
+    fasta: PathLike | None = None,
     *,
+    text: PathLike | None = None,
     window: int | None = None,
     per_token: PerToken | None = None,
     strict: bool = False,
 ) -> Iterator[Score]:
-    """Yields each record's score, in order. `window` defaults to the model's context.
+    """Yields the score of each record of `fasta` in order, or one for the whole file `text`.
 
-    Letters that the model lacks, such as N, are left out with a warning, or refused if `strict`.
+    A causal model gives the log-likelihood, and a masked one the pseudo-log-likelihood. `window`
+    defaults to the model's context. Letters that the model lacks, such as N, are left out with a
+    warning, or refused if `strict`.
     """
-    model.check_causal()
-    tokenizer = RecordTokenizer(model.text_codec(), strict)
-    size = whole_number(
-        model.max_length if window is None else window, "window", 2, model.max_length
-    )
+    if (fasta is None) == (text is None):
+        raise InputError("Give exactly one file to score: a FASTA file, or --text.")
+    if masks := is_masked(model):
+        cutting, run = Cutting.centred(room(model, window)), partial(masked_scores, model)
+    else:
+        size = model.max_length if window is None else window
+        cutting = Cutting.causal(whole_number(size, "window", 2, model.max_length))
+        run = partial(causal_scores, model)
+    codec = model.text_codec()
 
-    def waiting(advance: Callable[[float], None]) -> Iterator[Window]:
-        for record in _noting_repeats(read_fasta(fasta, advance)):
-            yield from windows(record, tokenizer, size)
-        tokenizer.finish()
+    def record_scores(path: PathLike) -> Iterator[Score]:
+        tokenizer = RecordTokenizer(codec, strict, bare=masks, substitutes=masks)
+        with reading_windows(path, tokenizer, cutting, "Scoring") as (windows, finish):
+            yield from (result for result, _ in _totals(run(windows, finish), per_token))
 
-    def scores() -> Iterator[Score]:
-        total, letters = 0.0, 0
-        with progress("Scoring", input_size(fasta)) as advance:
-            # A file of the wrong kind is refused before any of its records has a score.
-            parts, ahead = waiting(advance), deque[Window]()
-            for part in parts:
-                ahead.append(part)
-                if tokenizer.has_seen_enough or len(ahead) == _MAX_WINDOWS_AHEAD:
-                    break
-            for part, values in scored(
-                model, chain((ahead.popleft() for _ in range(len(ahead))), parts)
-            ):
-                tokens = part.tokens[part.first :]
-                total, letters = total + float(values.sum()), letters + tokens.letters
-                if per_token:
-                    per_token(part.name, tokens.spans, values)
-                if part.length is not None:
-                    yield Score(part.name, part.length, total if letters else None, letters)
-                    total, letters = 0.0, 0
+    def text_scores(path: PathLike) -> Iterator[Score]:
+        length, pieces = text_tokens(codec, path, bare=masks, substitutes=masks and not strict)
+        with progress("Scoring", length) as advance:
+            windows = cutting.windows(input_name(path), pieces, lambda: length)
+            ((result, tokens),) = _totals(run(windows, advance), per_token)
+        total = result.log_likelihood
+        perplexity = None if total is None else math.exp(min(-total / tokens, 700))
+        yield TextScore(**asdict(result), tokens=tokens, perplexity=perplexity)
 
-    return scores()
+    return record_scores(fasta) if fasta is not None else text_scores(text or "")
 
 
-def _noting_repeats(records: Iterable[Record]) -> Iterator[Record]:
-    seen: set[int] = set()
-    examples: dict[str, None] = {}
-    count = 0
-    for record in records:
-        if (key := hash(record.name)) in seen:
-            count += 1
-            if len(examples) < 3:
-                examples[f"{record.name!r:.60}"] = None
-        elif len(seen) < MAX_REMEMBERED_NAMES:
-            seen.add(key)
-        yield record
-    if count:
-        warnings.warn(
-            f"Names are repeated: {count:,} of the records have the name of an earlier one, such "
-            f"as {listing(examples)}. Each has its own row, in the file's order.",
-            stacklevel=2,
+def is_masked(model: Model) -> bool:
+    """False for a causal model. One that is neither is refused."""
+    described = model.bundle.manifest.model
+    if described.kind == "decoder":
+        model.check_causal()
+        return False
+    if described.head.mask_id is None:
+        advice = "Use `predict`" if described.head.labels else "`embed` may serve"
+        raise InputError(
+            "Scores need a causal or a masked language model, and this bundle is neither. "
+            f"{advice}. A masked model must be exported with its tokenizer, or with a mask_id."
         )
+    return True
+
+
+def _totals(scored: Scored, per_token: PerToken | None) -> Iterator[tuple[Score, int]]:
+    """Each record's score, and how many tokens it is summed over."""
+    total, letters, count = 0.0, 0, 0
+    for window, values in scored:
+        known = ~np.isnan(values)
+        spans, values = window.tokens.spans[window.own][known], values[known]
+        total, count = total + float(values.sum()), count + len(values)
+        letters += int((spans[:, 1] - spans[:, 0]).sum())
+        if per_token:
+            per_token(window.name, spans, values)
+        if window.length is not None:
+            yield Score(window.name, window.length, total if letters else None, letters), count
+            total, letters, count = 0.0, 0, 0

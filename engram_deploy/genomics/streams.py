@@ -78,3 +78,16 @@ class _Source(io.RawIOBase):
 def _check_bgzip_end(end: bytes) -> None:
     if end != _BGZIP_END:
         raise EOFError("it is a bgzip file that was cut short, since its end marker is missing")
+
+
+def read_text(path: PathLike, most: int) -> str:
+    """Up to `most` characters."""
+    problem = f"Cannot read {input_name(path)} as UTF-8 text"
+    try:
+        with open_input(path) as file:
+            text = io.TextIOWrapper(file, "utf-8-sig").read(most)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{problem}: {error}.") from None
+    if "\0" in text:
+        raise InputError(f"{problem}: it holds NUL characters.")
+    return text

@@ -8,8 +8,10 @@ from itertools import chain
 
 import numpy as np
 
+from engram_deploy.bundle import PathLike
 from engram_deploy.errors import InputError, listing
 from engram_deploy.genomics.fasta import Record
+from engram_deploy.genomics.streams import input_name, read_text
 from engram_deploy.runtimes.text.alphabet import Alphabet
 from engram_deploy.runtimes.text.codec import UNKNOWN, Codec, Tokens, runs
 
@@ -21,26 +23,33 @@ _NOT_A_NUCLEOTIDE = re.compile(r"[^ACGTURYKMSWBDHVNX*.\s-]", re.IGNORECASE)
 
 
 class RecordTokenizer:
-    """For the records of one file, in order. `strict` refuses every letter that has no id."""
+    """For the records of one file, in order. `strict` refuses every letter that has no id.
 
-    def __init__(self, codec: Codec, strict: bool = False) -> None:
-        self._codec, self._strict = codec, strict
-        self._start = Tokens(
-            np.array(codec.start_ids, np.int64), np.zeros((len(codec.start_ids), 2), np.int64)
-        )
+    `bare` leaves out the start tokens. With `substitutes`, a tokenizer's unknown token stands for
+    such letters, as it did in an encoder's training, and they do not end a stretch.
+    """
+
+    def __init__(
+        self, codec: Codec, strict: bool = False, *, bare: bool = False, substitutes: bool = False
+    ) -> None:
+        self._codec, self._strict, self._start = codec, strict, _start_tokens(codec, bare)
+        self._substitutes = substitutes and codec.unknown_id is not None
         self.length = 0  # of the record so far, in letters
-        self._letters, self._left_out = 0, Counter[str]()
+        self.letters, self._left_out = 0, Counter[str]()
         self._first_left_out = ""
 
     @property
     def has_seen_enough(self) -> bool:
-        return self._letters >= _ENOUGH_LETTERS
+        return self.letters >= _ENOUGH_LETTERS
 
     def tokens(self, record: Record) -> Iterator[tuple[int, Tokens]]:
         """Pieces of the record, each with the number of its stretch. Each stretch is a text."""
         self.length, stretch, is_open = 0, 0, False
         for text in self._texts(record):
-            tokens = self._codec.tokens(text)
+            tokens = (self._codec.substituted if self._substitutes else self._codec.tokens)(text)
+            for start, end, is_substitute in runs(tokens.ids == self._codec.unknown_id):
+                if is_substitute and self._substitutes:
+                    self._leave_out(record, text, *tokens.spans[[start, end - 1], [0, 1]].tolist())
             for start, end, unknown in runs(tokens.ids == UNKNOWN):
                 part = tokens[start:end]
                 if unknown:
@@ -51,29 +60,34 @@ class RecordTokenizer:
                 yield stretch, part if is_open else self._start + part
                 is_open = True
             self.length += len(text)
-            self._letters += len(text)
-            if self._letters - self._left_out["N"] >= _ENOUGH_LETTERS:
+            self.letters += len(text)
+            if self.letters - self._left_out["N"] >= _ENOUGH_LETTERS:
                 self._check_kind()
 
     def finish(self) -> None:
         """Refuses a file of another kind of sequence, or else says what was left out."""
         self._check_kind()
         if count := self._left_out.total():
-            if count == self._letters:
+            if count == self.letters:
                 raise InputError(f"The model can read none of this file. {self._first_left_out}")
             kinds = listing(f"{n:,} {letter}" for letter, n in self._left_out.most_common())
-            warnings.warn(
-                f"Left out {count:,} of {self._letters:,} letters, for which the model has no "
-                f"token ({kinds}). Each stretch between them starts from empty state.",
-                stacklevel=2,
+            message = (
+                f"Left out {count:,} of {self.letters:,} letters, for which the model has no "
+                f"token ({kinds}). Each stretch between them starts from empty state."
             )
+            if self._substitutes:
+                message = (
+                    f"The model has no token for {count:,} of {self.letters:,} letters ({kinds}). "
+                    "It reads its unknown token in their place."
+                )
+            warnings.warn(message, stacklevel=2)
 
     def _check_kind(self) -> None:
         """N does not count: it is over half of some real chromosomes."""
-        known = self._letters - self._left_out.total()
+        known = self.letters - self._left_out.total()
         if (foreign := self._left_out.total() - self._left_out["N"]) > known:
             raise InputError(
-                f"The model has no token for {foreign:,} of the first {self._letters:,} letters. "
+                f"The model has no token for {foreign:,} of the first {self.letters:,} letters. "
                 f"Is this the kind of sequence that it was trained on? {self._first_left_out}"
             )
 
@@ -117,3 +131,33 @@ class RecordTokenizer:
             if size >= enough or (line is None and size):
                 yield "".join(pieces)
                 pieces, size = [], 0
+
+
+def text_tokens(
+    codec: Codec, path: PathLike, *, bare: bool, substitutes: bool
+) -> tuple[int, list[tuple[int, Tokens]]]:
+    """A text file's length, and its stretches: one or, with no token for a newline, its lines."""
+    if len(text := read_text(path, MAX_TOKENIZED_LETTERS + 1)) > MAX_TOKENIZED_LETTERS:
+        raise InputError(
+            f"{input_name(path)} is over the limit of {MAX_TOKENIZED_LETTERS:,} characters for a "
+            "text. Split it."
+        )
+    if not text.strip():
+        raise InputError(f"{input_name(path)} is empty.")
+    by_line, stretches = UNKNOWN in codec.tokens("\n").ids, []
+    for part in re.finditer(r"\S(.*\S)?" if by_line else r"(?s).+", text):
+        tokens = codec.substituted(part[0]) if substitutes else codec.tokens(part[0])
+        tokens = Tokens(tokens.ids, tokens.spans + part.start())
+        for start, end in tokens.spans[tokens.ids == UNKNOWN][:1].tolist():
+            line, letters = text.count("\n", 0, start) + 1, text[start:end]
+            raise InputError(
+                f"{input_name(path)}, line {line:,}: {letters[:20]!r} "
+                f"{codec.describe_unknown(letters)}."
+            )
+        stretches.append(_start_tokens(codec, bare) + tokens)
+    return len(text), list(enumerate(stretches))
+
+
+def _start_tokens(codec: Codec, bare: bool) -> Tokens:
+    ids = np.array(() if bare else codec.start_ids, np.int64)
+    return Tokens(ids, np.zeros((len(ids), 2), np.int64))

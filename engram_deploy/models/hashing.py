@@ -26,5 +26,6 @@ class Hasher:
         mix = np.bitwise_xor.reduce(windows[..., None] * self.multipliers, axis=-2)
         return mix % self.primes + self.offsets
 
-    def rows_from_start(self, ids: np.ndarray) -> np.ndarray:  # [T] -> [T, all heads]
-        return self.rows(np.concatenate([np.full(self.span - 1, self.pad_id), ids]))
+    def rows_from_start(self, ids: np.ndarray) -> np.ndarray:  # [..., T] -> [..., T, all heads]
+        start = np.full((*ids.shape[:-1], self.span - 1), self.pad_id)
+        return self.rows(np.concatenate([start, ids], axis=-1))

@@ -7,20 +7,31 @@ from typing import Any, NoReturn
 import numpy as np
 
 from engram_deploy.bundle import Bundle
+from engram_deploy.bundle.host_tables import open_host_tables
 from engram_deploy.bundle.manifest import Encoder, EncoderInput
+from engram_deploy.bundle.ports import LOGIT_POSITIONS, LOGITS, OUTPUT_POSITIONS, TABLE_ROWS
 from engram_deploy.errors import InputError, listing
 from engram_deploy.runtimes.backends.base import Backend, Buffer, Shape
-from engram_deploy.runtimes.inputs import Rows, checked_rectangle
+from engram_deploy.runtimes.decoding.cache import overflow_error
+from engram_deploy.runtimes.inputs import Rows, checked_array, checked_positions
 
 
 class EncoderRuntime:
     def __init__(self, bundle: Bundle, encoder: Encoder, backend: Backend) -> None:
         self._encoder, self._backend = encoder, backend
-        self._max_length = bundle.manifest.options.max_length
+        self._max_length, self._tables = (
+            bundle.manifest.options.max_length,
+            open_host_tables(bundle),
+        )
+        self._may_overflow = bundle.manifest.options.precision == "fp16"
         self.output_names = [port.name for port in encoder.outputs]
 
     def outputs(
-        self, input_ids: Rows, inputs: Mapping[str, Rows], wanted: Collection[str]
+        self,
+        input_ids: Rows,
+        inputs: Mapping[str, Rows],
+        wanted: Collection[str],
+        positions: range | None = None,
     ) -> dict[str, np.ndarray]:
         """One call at the inputs' own shape. Padding or cutting them could change the result."""
         known = [port.name for port in self._encoder.inputs]
@@ -29,12 +40,19 @@ class EncoderRuntime:
         first, *others = self._encoder.inputs
         if input_ids is None and (input_ids := inputs.get(first.name)) is None:
             raise InputError(f"The token ids, {first.name}, are missing.")
-        ids = np.array(checked_rectangle(input_ids, self._encoder.vocab_size, self._max_length))
+        ids = checked_array(input_ids, self._encoder.vocab_size, self._max_length)
         rows, length = ids.shape
         self._backend.limits.check(rows, length)
-        sizes, ports = {"batch": rows, "length": length}, self._backend.ports
-        arrays = {first.name: ids}
+        positions = checked_positions(positions, length)
+        # An output that is not wanted is computed at a single position.
+        picked = [name for name in wanted if name in self._encoder.picked]
+        asked = positions if picked else positions[:1]
+        sizes = {"batch": rows, "length": length, "wanted": len(asked)}
+        sizes["wanted_logits"] = len(asked) if LOGITS in picked else 1
+        arrays = {first.name: ids, OUTPUT_POSITIONS: np.array(asked)}
+        arrays[LOGIT_POSITIONS] = np.arange(sizes["wanted_logits"])
         arrays |= {p.name: _checked(p, inputs.get(p.name), p.sized(**sizes)) for p in others}
+        ports = self._backend.ports
         reads = [Buffer(p.name, p.dtype, p.sized(**sizes)) for p in ports.inputs]
         writes = [
             Buffer(p.name, p.dtype, p.sized(**sizes), p.name in wanted) for p in ports.outputs
@@ -42,10 +60,21 @@ class EncoderRuntime:
         with closing(self._backend.allocate(rows, length)) as state:
             call = state.bind(range(rows), reads, writes, repeated=False)
             for read in reads:
-                call.arrays[read.name][...] = arrays[read.name]
+                if self._tables and read.name == TABLE_ROWS:
+                    self._tables.read_from_start(ids, call.arrays[read.name])
+                else:
+                    call.arrays[read.name][...] = arrays[read.name]
             call.run()
+        return {name: self._result(name, call.arrays[name], positions) for name in wanted}
+
+    def _result(self, name: str, values: np.ndarray, positions: range) -> np.ndarray:
+        port = self._encoder.output(name)
+        if name not in self._encoder.picked and port and port.shape[:2] == ("batch", "length"):
+            values = values[:, positions.start : positions.stop]
+        if self._may_overflow and values.dtype.kind == "f" and np.isnan(values).any():
+            raise overflow_error()
         # A GPU's outputs are views of pinned memory, which is too scarce to hand out.
-        return {name: np.require(call.arrays[name], requirements="O") for name in wanted}
+        return np.require(values, requirements="O")
 
     def decoder(self) -> NoReturn:
         raise InputError(

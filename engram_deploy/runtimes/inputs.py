@@ -76,6 +76,25 @@ def checked_rectangle(rows: Rows, vocab_size: int, max_length: int) -> list[list
     return checked_prompts(rows, vocab_size, max_length)
 
 
+def checked_array(rows: Rows, vocab_size: int, max_length: int) -> np.ndarray:
+    """`checked_rectangle`, without a Python object for each id of an array that is in order."""
+    is_array = isinstance(rows, np.ndarray) and rows.ndim == 2 and rows.dtype.kind == "i"
+    fits = is_array and rows.size and rows.shape[1] <= max_length
+    if fits and 0 <= rows.min() <= rows.max() < vocab_size:
+        return rows
+    return np.array(checked_rectangle(rows, vocab_size, max_length))
+
+
+def checked_positions(positions: Any, length: int) -> range:
+    if positions is None:
+        return range(length)
+    if not (isinstance(positions, range) and positions.step == 1 and positions):
+        raise InputError(f"The positions must be a range of steps of 1, not {positions!r:.40}.")
+    if positions.start < 0 or positions.stop > length:
+        raise InputError(f"The rows have {length:,} tokens, and so no positions in {positions}.")
+    return positions
+
+
 def parse_ids(text: str, origin: str) -> list[int]:
     """Takes ids as Python, NumPy or `generate` prints them."""
     words = re.findall(r"[^,\s]+", text.strip().removeprefix("[").removesuffix("]"))

@@ -98,6 +98,21 @@ class Model:
         self, input_ids: Rows = None, *, names: Iterable[str] | None = None, **inputs: Any
     ) -> dict[str, np.ndarray]:
         """Like `logits`, but returns every output of an encoder, or those in `names`."""
+        return self.outputs_at(None, input_ids, names=names, **inputs)
+
+    def outputs_at(
+        self,
+        positions: range | None,
+        /,
+        input_ids: Rows = None,
+        *,
+        names: Iterable[str] | None = None,
+        **inputs: Any,
+    ) -> dict[str, np.ndarray]:
+        """Like `outputs`, but at some of the tokens. An encoder computes only what those need.
+
+        model.outputs_at(range(100, 101), ids, names=["logits"])["logits"]  # [B, 1, vocab]
+        """
         with self._running() as runtime:
             known = runtime.output_names
             wanted = known if names is None else [names] if isinstance(names, str) else list(names)
@@ -106,7 +121,7 @@ class Model:
                     f"This bundle has no output {listing(unknown)}. "
                     f"`outputs` gives {listing(known)}."
                 )
-            return runtime.outputs(input_ids, inputs, wanted)
+            return runtime.outputs(input_ids, inputs, wanted, positions)
 
     def batch(self, rows: int = 1, max_length: int | None = None) -> Batch:
         """Empty rows of cached decoding, each with room for `max_length` tokens."""

@@ -38,6 +38,7 @@ class DecoderLowering:
             host_tables=options.tables_on == "host",
             window=dialect.attention.windowed,
             top_logits=dialect.top_logits and spec.causal,
+            hidden=True,
         )
         self.ops = dialect.operators(self.graph)
         self.step = StepInputs(self.graph, self.ports, dialect.capacity, dialect.branching)
@@ -58,7 +59,7 @@ class DecoderLowering:
         with g.scope("output"):
             head = _EMBEDDING if spec.tied else "output.weight"
             logits = self.ops.head(x, head, self.tensors[head])
-            self.outputs[ports.LOGITS] = logits
+            self.outputs |= {ports.LOGITS: logits, ports.HIDDEN: x}
             if self.ports.has(ports.TOP_LOGITS):
                 self.outputs |= top_logits(g, logits, spec.vocab_size)
         for index, port in enumerate(self.ports.outputs):  # tools that take one take the first

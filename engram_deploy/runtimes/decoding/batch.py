@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from engram_deploy.bundle.ports import HASH_ROWS, LOGITS
+from engram_deploy.bundle.ports import HASH_ROWS, HIDDEN, LOGITS
 from engram_deploy.errors import InputError
 from engram_deploy.models.spec import ModelSpec
 from engram_deploy.runtimes.decoding.cache import Cache, StepOutput, overflow_error
@@ -50,6 +50,12 @@ class Batch:
     def feed_all(self, tokens: Rows) -> list[np.ndarray]:
         """Like `feed`, but returns the logits after every new id: `[ids, vocab]` for each row."""
         return self._collect(tokens, LOGITS, self._spec.vocab_size, np.float32)
+
+    def feed_hidden(self, tokens: Rows) -> list[np.ndarray]:
+        """Like `feed_all`, but returns the last hidden state, after the last norm: `[ids, dim]`."""
+        if self._cache and not self._cache.ports.has(HIDDEN):
+            raise InputError("This bundle's format has no hidden state. Export the model again.")
+        return self._collect(tokens, HIDDEN, self._spec.dim, np.float32)
 
     def feed_hash_rows(self, tokens: Rows) -> list[np.ndarray]:
         """Like `feed_all`, but returns the table rows that the graph read: `[ids, all heads]`."""

@@ -51,6 +51,7 @@ class Cache:
         if not decoder.decodes:  # later tokens change earlier ones: no chunks, and no padding
             self._limits = dataclasses.replace(backend.limits, max_chunk=max_length, step_cost=0)
         capacity = decoder.capacity or max_length
+        self.ports = backend.ports
         self._state = backend.allocate(rows, capacity)
         writer = InputWriter(decoder.engram, tables)
         self._runner = StepRunner(backend.ports, self._state, capacity, writer)

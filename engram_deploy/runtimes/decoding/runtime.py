@@ -17,7 +17,7 @@ from engram_deploy.runtimes.decoding.batch import Batch
 from engram_deploy.runtimes.decoding.cache import Cache
 from engram_deploy.runtimes.decoding.pool import RowPool
 from engram_deploy.runtimes.decoding.scheduler import Scheduler
-from engram_deploy.runtimes.inputs import Rows, checked_rectangle
+from engram_deploy.runtimes.inputs import Rows, checked_positions, checked_rectangle
 
 
 class DecoderRuntime:
@@ -39,7 +39,11 @@ class DecoderRuntime:
         return self
 
     def outputs(
-        self, input_ids: Rows, inputs: Mapping[str, Rows], wanted: Collection[str]
+        self,
+        input_ids: Rows,
+        inputs: Mapping[str, Rows],
+        wanted: Collection[str],
+        positions: range | None = None,
     ) -> dict[str, np.ndarray]:
         if inputs:
             raise InputError(
@@ -47,13 +51,14 @@ class DecoderRuntime:
                 "masking rows, feed them to a batch at their own lengths."
             )
         rows = checked_rectangle(input_ids, self.spec.vocab_size, self._max_length)
-        logits = np.empty((len(rows), len(rows[0]), self.spec.vocab_size), np.float32)
+        asked = checked_positions(positions, len(rows[0]))
+        logits = np.empty((len(rows), len(asked), self.spec.vocab_size), np.float32)
         size = self._backend.limits.rows_at_once
         for start in range(0, len(rows), size):
             group = rows[start : start + size]
             with self.open_batch(len(group), len(rows[0])) as batch:
                 for row, values in enumerate(batch.feed_all(group), start):
-                    logits[row] = values
+                    logits[row] = values[asked.start : asked.stop]
         return {LOGITS: logits}
 
     def open_batch(self, rows: int, max_length: int) -> Batch:

@@ -42,6 +42,7 @@ NO_TOKENS = Tokens(np.zeros(0, np.int64), np.zeros((0, 2), np.int64))
 class Codec(ABC):
     start_ids: tuple[int, ...] = ()  # put before every text
     end_ids: tuple[int, ...] = ()  # put after it, unless the model is one that continues text
+    unknown_id: int | None = None  # the token for letters that have none of their own
 
     @abstractmethod
     def tokens(self, text: str) -> Tokens:
@@ -63,6 +64,10 @@ class Codec(ABC):
     @abstractmethod
     def reads_spaces(self) -> bool:
         """Whether the model may be one for prose, to which spaces matter."""
+
+    def substituted(self, text: str) -> Tokens:
+        """`tokens`, but with the unknown token wherever the tokenizer itself puts one."""
+        return self.tokens(text)
 
     def special_id(self, text: str) -> int | None:
         """The id of a special token, such as `<|im_end|>`, which decoding leaves out."""

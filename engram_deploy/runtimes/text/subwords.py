@@ -1,6 +1,7 @@
 """Text through a `tokenizer.json`."""
 
 import re
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -37,6 +38,15 @@ class Subwords(Codec):
             part = self._tokenize(text[start:end])
             parts.append(Tokens(part.ids, part.spans + start))
         return Tokens(np.concatenate([p.ids for p in parts]), np.vstack([p.spans for p in parts]))
+
+    @cached_property
+    def unknown_id(self) -> int | None:  # type: ignore[override]
+        return self._vocabulary.unknown_id
+
+    def substituted(self, text: str) -> Tokens:
+        if self.unknown_id is None or re.search("[\ud800-\udfff]", text):
+            return self.tokens(text)
+        return self._tokenize(self._folded(text)[0], marks_unknown=False)
 
     def describe_unknown(self, letters: str) -> str:
         if self._folded(letters)[1].any():
@@ -75,7 +85,7 @@ class Subwords(Codec):
             codes[(codes == ord(letter)) & ordinary] = ord(other)
         return codes.tobytes().decode("utf-32-le", "surrogatepass"), lacking
 
-    def _tokenize(self, text: str) -> Tokens:
+    def _tokenize(self, text: str, marks_unknown: bool = True) -> Tokens:
         """Known letters can still make up an unknown word, which is replaced or left out."""
         cuts = self._kmer_cuts(text)
         spaced = " ".join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
@@ -91,7 +101,7 @@ class Subwords(Codec):
         spans -= np.searchsorted(np.add(cuts, np.arange(len(cuts))), spans)
         # Several tokens may claim one character, as its bytes do. It is left to the last.
         spans[:-1, 1] = np.clip(spans[1:, 0], spans[:-1, 0], spans[:-1, 1])
-        if (unknown := self._vocabulary.unknown_id) is not None:
+        if marks_unknown and (unknown := self.unknown_id) is not None:
             name = self.tokenizer.id_to_token(unknown)
             for index in np.flatnonzero(ids == unknown):
                 if text[slice(*spans[index])].strip() != name:  # or it was typed on purpose

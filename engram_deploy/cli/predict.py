@@ -1,0 +1,47 @@
+from engram_deploy.cli.outputs import (
+    JsonListOption,
+    TableOption,
+    inputs_of,
+    text_output,
+    write_json,
+    write_table,
+)
+from engram_deploy.cli.shared import (
+    BackendOption,
+    BundleArgument,
+    DeviceOption,
+    FastaArgument,
+    StrictOption,
+    ThreadsOption,
+    WindowOption,
+)
+
+
+def predict(
+    bundle: BundleArgument,
+    fasta: FastaArgument,
+    output: TableOption = None,
+    window: WindowOption = None,
+    strict: StrictOption = False,
+    backend: BackendOption = "auto",
+    threads: ThreadsOption = None,
+    device: DeviceOption = 0,
+    as_json: JsonListOption = False,
+) -> None:
+    """Write a classifier's probabilities for each record in a FASTA file, or for each token."""
+    from engram_deploy.genomics import prediction
+    from engram_deploy.runtimes import load
+
+    with load(bundle, backend, threads, device) as model:
+        results = prediction.predict(model, fasta, window=window, strict=strict)
+        labels = model.bundle.manifest.model.head.labels
+        fields = ["id", *["start", "end"] * prediction.labels_tokens(model), "label"]
+        with text_output(output, inputs_of(model, fasta)) as table:
+            if as_json:
+                write_json(table, map(vars, results))
+                return
+            rows = (
+                [*map(vars(result).get, fields), *map(result.probabilities.get, labels)]
+                for result in results
+            )
+            write_table(table, [*fields, *labels], rows)

@@ -1,0 +1,55 @@
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from engram_deploy.cli.outputs import (
+    JsonListOption,
+    TableOption,
+    inputs_of,
+    text_output,
+    write_json,
+    write_table,
+)
+from engram_deploy.cli.shared import BackendOption, BundleArgument, DeviceOption, ThreadsOption
+
+
+def variants(
+    bundle: BundleArgument,
+    vcf: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE.vcf",
+            help="VCF, or a table of chrom, pos, ref and alt. It may be gzipped, or - for "
+            "standard input.",
+        ),
+    ],
+    reference: Annotated[
+        str, typer.Option(metavar="GENOME.fasta", help="The genome that the positions refer to.")
+    ],
+    output: TableOption = None,
+    window: Annotated[
+        int | None,
+        typer.Option(
+            help="The bases around each variant that the model sees.",
+            show_default="512, or what the context holds",
+        ),
+    ] = None,
+    backend: BackendOption = "auto",
+    threads: ThreadsOption = None,
+    device: DeviceOption = 0,
+    as_json: JsonListOption = False,
+) -> None:
+    """Write how much the model prefers each alternative allele to the reference."""
+    from engram_deploy.genomics import variant_scoring
+    from engram_deploy.runtimes import load
+
+    with load(bundle, backend, threads, device) as model:
+        results = variant_scoring.variants(model, vcf, reference, window=window)
+        taken = inputs_of(model, vcf, reference, f"{reference}.fai", f"{reference}.gzi")
+        with text_output(output, taken) as table:
+            if as_json:
+                write_json(table, map(vars, results))
+                return
+            header = [field.name for field in dataclasses.fields(variant_scoring.VariantScore)]
+            write_table(table, header, ([*vars(result).values()] for result in results))

@@ -1,0 +1,70 @@
+"""Embedding each record of a FASTA file."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+
+from engram_deploy.bundle import PathLike
+from engram_deploy.bundle.ports import HIDDEN
+from engram_deploy.errors import InputError, listing
+from engram_deploy.genomics.pooling import pooled, window_outputs
+from engram_deploy.genomics.windows import Cutting, room
+from engram_deploy.options import Pooling
+from engram_deploy.runtimes import Model
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding:
+    id: str
+    embedding: np.ndarray  # [width], fp32; NaN for a record with no token
+
+
+def embed(
+    model: Model,
+    fasta: PathLike,
+    *,
+    pooling: Pooling = "mean",
+    window: int | None = None,
+    strict: bool = False,
+) -> Iterator[Embedding]:
+    """Yields each record's last hidden state, in order.
+
+    `mean` averages it over the record's own tokens, and `cls` takes it at the start token. A record
+    longer than `window`, which defaults to the context, gets the mean over its windows.
+    """
+    if pooling not in get_args(Pooling):
+        raise InputError(f"Unknown pooling {pooling!r:.40}. Use {listing(get_args(Pooling))}.")
+    output, width = _hidden_state(model)
+    cutting = Cutting.tiles(room(model, window))
+    if pooling == "cls" and model.bundle.manifest.model.kind == "decoder":
+        raise InputError("In a decoder, the first token sees none of the record. Use mean pooling.")
+    if pooling == "cls" and not model.text_codec().start_ids:
+        raise InputError("This model puts no start token before a record. Use mean pooling.")
+    outputs = window_outputs(
+        model, fasta, cutting, output, _mean, strict, first_only=pooling == "cls"
+    )
+    return (
+        Embedding(name, np.full(width, np.nan if mean is None else mean, np.float32))
+        for name, mean in pooled(outputs)
+    )
+
+
+def _mean(states: np.ndarray) -> np.ndarray:
+    return states.mean(0, dtype=np.float64)
+
+
+def _hidden_state(model: Model) -> tuple[str, int]:
+    """The name and the width of the last one."""
+    described = model.bundle.manifest.model
+    if described.kind == "decoder":
+        return HIDDEN, described.spec.dim
+    layers = [port for port in described.outputs if port.name.startswith("hidden_states.")]
+    port = described.output(HIDDEN) or (layers[-1] if layers else None)
+    if port and port.shape[:-1] == ("batch", "length") and isinstance(width := port.shape[-1], int):
+        return port.name, width
+    raise InputError(
+        f"This bundle has no output {HIDDEN} of shape [batch, length, width]. Export a module that "
+        "returns one under that name."
+    )

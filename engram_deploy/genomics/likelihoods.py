@@ -1,0 +1,100 @@
+"""The log-probabilities of tokens: each given those before it, or given all the others."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from engram_deploy.bundle.ports import LOGITS
+from engram_deploy.genomics.batches import BATCH_LOGITS, Row, groups, run_rows
+from engram_deploy.genomics.windows import Window, framed
+from engram_deploy.runtimes import Batch, Model
+
+_CACHED_TOKENS = 8192  # bounds a batch's state; a single window may be longer
+_MASKED_TOKENS = 1 << 18  # bounds the masked copies of a window that are held at once
+
+# Each window, in order, with the log-probability of each of its own tokens. NaN marks no score.
+Scored = Iterator[tuple[Window, np.ndarray]]
+
+
+def causal_scores(model: Model, windows: Iterable[Window], finish: Callable[[int], None]) -> Scored:
+    for group in groups(windows, lambda w: len(w.tokens), _CACHED_TOKENS, model.rows_at_once):
+        with model.batch(len(group), max(1, *(len(window.tokens) for window in group))) as batch:
+            batch.feed([window.tokens.ids[: window.own.start - 1] for window in group])
+            rests = [window.tokens.ids[window.own.start - 1 :] for window in group]
+            values = _after_the_first(batch, rests, model.vocab_size)
+        finish(sum(window.tokens[window.own].letters for window in group))
+        yield from zip(group, values, strict=True)
+
+
+def masked_scores(model: Model, windows: Iterable[Window], finish: Callable[[int], None]) -> Scored:
+    """Each token is masked in a pass of its own. An unknown one is only context."""
+    codec = model.text_codec()
+    for window in windows:
+        ids, shift = framed(codec, window.tokens.ids), len(codec.start_ids)
+        values = np.full(len(window.tokens), np.nan)
+        places = range(len(window.tokens))[window.own]
+        known = (place for place in places if window.tokens.ids[place] != codec.unknown_id)
+        for group in groups(known, lambda _: 1, _MASKED_TOKENS // max(1, len(ids))):
+            for index, logits in run_rows(
+                model, [masked(model, ids, shift + p) for p in group], LOGITS
+            ):
+                place = group[index]
+                values[place] = _log_probabilities(logits, window.tokens.ids[[place]])[0]
+                finish(window.tokens[place : place + 1].letters)
+        yield window, values[window.own]
+
+
+def masked(model: Model, ids: np.ndarray, position: int) -> Row:
+    hidden = ids.copy()
+    hidden[position] = model.bundle.manifest.model.head.mask_id
+    return Row(hidden, range(position, position + 1))
+
+
+def likelihood_ratios(model: Model, choices: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
+    """For each list of rows: the log-likelihood of each, less that of the first.
+
+    What the rows of a list start with is the same in each, and is run once.
+    """
+    ratios: list[np.ndarray] = []
+    for group in groups(
+        choices, lambda rows: max(map(len, rows)), _CACHED_TOKENS, model.rows_at_once
+    ):
+        # The logits after the last shared token score the first that differs.
+        shared = [max(0, shared_length(rows) - 1) for rows in group]
+        totals = np.zeros((len(group), max(map(len, group))))
+        with model.batch(len(group), max(len(ids) for rows in group for ids in rows)) as batch:
+            batch.feed([rows[0][:count] for rows, count in zip(group, shared, strict=True)])
+            for choice in range(totals.shape[1]):
+                rests = []
+                for row, (rows, count) in enumerate(zip(group, shared, strict=True)):
+                    batch.rewind(row, count)
+                    rests.append(rows[choice][count:] if choice < len(rows) else rows[0][:0])
+                totals[:, choice] = list(
+                    map(np.sum, _after_the_first(batch, rests, model.vocab_size))
+                )
+        ratios += [own[: len(rows)] - own[0] for own, rows in zip(totals, group, strict=True)]
+    return ratios
+
+
+def shared_length(rows: Sequence[np.ndarray]) -> int:
+    """How many ids all rows start with."""
+    shortest = min(map(len, rows))
+    starts = np.array([ids[:shortest] for ids in rows])
+    return int(np.flatnonzero((starts != starts[0]).any(0)).min(initial=shortest))
+
+
+def _after_the_first(batch: Batch, rows: list[np.ndarray], vocab_size: int) -> list[np.ndarray]:
+    """The logits after token t score token t + 1, so the last token is never fed."""
+    values = [np.empty(max(0, len(ids) - 1)) for ids in rows]
+    step = max(1, BATCH_LOGITS // (len(rows) * vocab_size))
+    for start in range(0, max(map(len, values)), step):
+        part = slice(start, start + step)
+        for row, logits in enumerate(batch.feed_all([ids[:-1][part] for ids in rows])):
+            values[row][part] = _log_probabilities(logits, rows[row][1:][part])
+    return values
+
+
+def _log_probabilities(logits: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Of one id at each of `[T, vocab]` logits, which it overwrites."""
+    logits -= logits.max(-1, keepdims=True)
+    return logits[np.arange(len(ids)), ids] - np.log(np.exp(logits).sum(-1, dtype=np.float64))

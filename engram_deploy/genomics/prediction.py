@@ -1,0 +1,75 @@
+"""A classifier's labelled probabilities, for each record of a FASTA file or for each token."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from engram_deploy.bundle import PathLike
+from engram_deploy.bundle.manifest import Head
+from engram_deploy.bundle.ports import LOGITS
+from engram_deploy.errors import InputError
+from engram_deploy.genomics.pooling import pooled, window_outputs
+from engram_deploy.genomics.windows import Cutting, room
+from engram_deploy.runtimes import Model
+
+
+@dataclass(frozen=True)
+class Prediction:
+    id: str
+    label: str | None  # the likeliest; None for a regression, and for a record with no token
+    probabilities: dict[str, float]  # by label; a regression's values; empty with no token
+
+
+@dataclass(frozen=True)
+class TokenPrediction(Prediction):
+    start: int  # the token's letters, counted from 0
+    end: int
+
+
+def predict(
+    model: Model, fasta: PathLike, *, window: int | None = None, strict: bool = False
+) -> Iterator[Prediction]:
+    """Yields a prediction for each record in order or, from a token classifier, for each token.
+
+    A record longer than `window`, which defaults to the context, gets the mean over its windows.
+    """
+    if not (head := model.bundle.manifest.model.head).labels:
+        raise InputError(
+            "This bundle is not a classifier: it has no labels. Export a sequence or token "
+            "classifier, or give `export_module` its labels."
+        )
+    size = room(model, window)
+    outputs = partial(window_outputs, model, fasta, output=LOGITS, strict=strict)
+    convert = partial(_probabilities, head)
+    if not labels_tokens(model):
+        means = pooled(outputs(Cutting.tiles(size), reduce=convert, first_only=True))
+        return (Prediction(name, *_labelled(head, values)) for name, values in means)
+    return (
+        TokenPrediction(part.name, *_labelled(head, own), *span)
+        for part, values in outputs(Cutting.centred(size), reduce=convert)
+        if values is not None
+        for own, span in zip(values, part.tokens.spans[part.own].tolist(), strict=True)
+    )
+
+
+def labels_tokens(model: Model) -> bool:
+    described = model.bundle.manifest.model
+    return described.kind == "encoder" and LOGITS in described.picked
+
+
+def _probabilities(head: Head, logits: np.ndarray) -> np.ndarray:
+    logits = logits.astype(np.float64)
+    if head.problem == "regression":
+        return logits
+    if head.problem == "multi_label" or len(head.labels) == 1:
+        return np.exp(-np.logaddexp(0, -logits))
+    return np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
+
+
+def _labelled(head: Head, values: np.ndarray | None) -> tuple[str | None, dict[str, float]]:
+    if values is None:
+        return None, {}
+    label = None if head.problem == "regression" else head.labels[values.argmax()]
+    return label, dict(zip(head.labels, values.tolist(), strict=True))
