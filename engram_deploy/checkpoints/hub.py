@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from glob import escape
 from pathlib import Path
+from typing import Any
 
 from engram_deploy.bundle import PathLike, user_path
 from engram_deploy.checkpoints.configs import read_json
@@ -40,10 +41,12 @@ def locate(
     revision: str | None = None,
     check: Callable[[Path], object] = lambda folder: None,
     weights: Sequence[str] = (),
+    code: bool = False,
 ) -> Path:
     """A download brings the small files first, which `check` may refuse, and then the weights.
 
     `weights` names those that are wanted, in order of preference, where they have fixed names.
+    `code` brings the model's own Python files too.
     """
     if (repo_id := hub_id(source)) is None:
         if revision is not None:
@@ -53,6 +56,8 @@ def locate(
     folder = _download(repo_id, revision, [*_SMALL_FILES, *TOKENIZER_PATTERNS])
     check(folder)
     commit, names = folder.name, _file_names(repo_id, folder)
+    if code:
+        _download(repo_id, commit, ["*.py"])
     chosen = next((name for name in weights if name in names), None)
     if not (chosen := chosen if weights else choose_weights(names, repo_id)):
         return folder
@@ -63,6 +68,13 @@ def locate(
     if not all((folder / name).exists() for name in wanted):
         _download(repo_id, commit, list(map(escape, wanted)))
     return folder / chosen
+
+
+def folder_config(source: PathLike, revision: str | None) -> dict[str, Any]:
+    """The config.json of a folder or an id, and nothing else of it. Empty if it has none."""
+    repo_id = hub_id(source)
+    folder = _download(repo_id, revision, ["config.json"]) if repo_id else user_path(source)
+    return read_json(file) if (file := folder / "config.json").is_file() else {}
 
 
 def _similar_path(path: Path) -> Path | None:

@@ -13,7 +13,7 @@ from engram_deploy.models.spec import ModelSpec, RopeScaling, Width
 from engram_deploy.models.upstream_recipe import UpstreamConfig
 
 # The supported families, and where their defaults differ from Llama's.
-_FAMILIES: dict[str, dict[str, Any]] = {
+FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
     "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096},
     "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096},
@@ -78,13 +78,14 @@ def spec_from_huggingface(config: Mapping[str, Any], max_length: int | None = No
         raise CheckpointError(
             "This is an engram-peft adapter. Name its base model, and give this as --adapter."
         )
-    if family not in _FAMILIES:
+    if family not in FAMILIES:
         raise CheckpointError(
-            f"model_type {family!r} is not supported. Supported: {listing(_FAMILIES)}. "
-            "Trace other models with `export_module`."
+            f"model_type {family!r} is not supported as a decoder. Supported: {listing(FAMILIES)}. "
+            "An encoder's config must name its class in `architectures`. Trace other models with "
+            "`export_module`."
         )
     refuse_unsupported(config, _SUPPORTED)
-    fields = validate(HuggingFaceConfig, _FAMILIES[family] | dict(config))
+    fields = validate(HuggingFaceConfig, FAMILIES[family] | dict(config))
     refuse_window(_window(family, fields), fields.max_position_embeddings, max_length)
     rope = fields.rope_scaling or fields.rope_parameters or {}
     refuse_unsupported(rope, _SUPPORTED)

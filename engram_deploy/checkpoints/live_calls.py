@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from itertools import takewhile
 from typing import Any
 
@@ -10,17 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
-from engram_deploy.bundle.ports import INPUT_IDS, LOGITS
+from engram_deploy.bundle.ports import HIDDEN, INPUT_IDS, LOGITS
 from engram_deploy.errors import CheckpointError
 
 
 def unwrapped(module: object) -> nn.Module:
     """The module inside `torch.compile`, DataParallel or AveragedModel."""
     if not isinstance(module, nn.Module):
-        raise CheckpointError(
-            f"A traced bundle needs the live nn.Module, not {module!r:.60}. Without it, verify "
-            "against a recording (--expected)."
-        )
+        raise CheckpointError(f"The module must be an nn.Module, not {module!r:.60}.")
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel | AveragedModel):
         return unwrapped(module.module)
     if hasattr(module, "_orig_mod"):
@@ -45,15 +43,31 @@ def named_example(module: nn.Module, example: Any) -> dict[str, Any]:
     raise CheckpointError("The example needs token ids: an integer tensor of shape [B, T].")
 
 
-def call(module: nn.Module, inputs: Mapping[str, Any], positional: int) -> dict[str, Tensor]:
-    """Every tensor that the module returns, by name.
+def backbone_name(module: nn.Module) -> str | None:
+    """Of a transformers model with a head: the submodule that gives the last hidden state."""
+    name = getattr(module, "base_model_prefix", None)
+    return name if name in dict(module.named_children()) else None
+
+
+def call(
+    module: nn.Module, inputs: Mapping[str, Any], positional: int, hidden_from: str | None = None
+) -> dict[str, Tensor]:
+    """Every tensor that the module returns, by name, and the first that `hidden_from` returns.
 
     The first `positional` arguments go by position, as in the example: hooks can tell.
     """
-    keywords = dict(inputs)
+    keywords, inner = dict(inputs), []
     leading = takewhile(keywords.__contains__, _positional_names(module)[:positional])
     arguments = [keywords.pop(name) for name in leading]
-    return named_outputs(module(*arguments, **keywords))
+    with ExitStack() as hooks:
+        if hidden_from is not None:
+            backbone = module.get_submodule(hidden_from)
+            hooks.callback(backbone.register_forward_hook(lambda *x: inner.append(x[-1])).remove)
+        outputs = named_outputs(module(*arguments, **keywords))
+    hidden = next(iter(named_outputs(inner[0]).values()), None) if len(inner) == 1 else None
+    if hidden is not None and hidden.dim() == 3:
+        outputs.setdefault(HIDDEN, hidden)
+    return outputs
 
 
 def named_outputs(result: Any) -> dict[str, Tensor]:

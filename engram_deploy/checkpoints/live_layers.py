@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from engram_deploy.checkpoints.checkpoint import largest_magnitude
 from engram_deploy.errors import CheckpointError
 from engram_deploy.models.engram import Engram
-from engram_deploy.models.spec import EngramSpec, HashSpec
+from engram_deploy.models.spec import EngramSpec, HashSpec, table_name
 
 # Every project has its own copy of upstream's file, so a layer is known by what it holds.
 _UPSTREAM_PARTS = ("hasher", "embedding", "key_proj", "value_proj", "norm_q", "norm_k")
@@ -23,6 +23,16 @@ class LiveLayer:
     spec: EngramSpec  # of this layer alone, numbered by its place among those found
     dim: int
     tensors: dict[str, Tensor]  # under the reference model's names
+
+    @property
+    def table(self) -> Tensor:
+        return self.tensors[table_name(*self.spec.layers)]
+
+    @property
+    def matrices(self) -> dict[str, str]:
+        """Its dense layers' weights: their names in the user's module, by those in `tensors`."""
+        dense = (n for n, t in self.tensors.items() if t.dim() == 2 and t is not self.table)
+        return {name: f"{self.name}.{name.split('.', 2)[2]}" for name in dense}
 
 
 def find_layers(module: nn.Module) -> list[LiveLayer]:

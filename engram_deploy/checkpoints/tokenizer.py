@@ -12,14 +12,15 @@ import tokenizers
 from engram_deploy.bundle.manifest import TOKENIZER_FILE
 from engram_deploy.bundle.tokenizer import PROBES, parse_tokenizer, probe_ids
 from engram_deploy.checkpoints.configs import parse_json, read_bytes, validate
+from engram_deploy.checkpoints.python_tokenizers import own_probes, rebuilt
 from engram_deploy.errors import CheckpointError, listing
 from engram_deploy.models.spec import ChatSpec
 
-_SETTINGS_FILE = "tokenizer_config.json"
+SETTINGS_FILE = "tokenizer_config.json"
 _VOCABULARY_FILES = (TOKENIZER_FILE, "vocab.json", "vocab.txt", "tokenizer.model")
 TOKENIZER_PATTERNS = (
     *(*_VOCABULARY_FILES, "merges.txt"),
-    *(_SETTINGS_FILE, "special_tokens_map.json", "added_tokens.json"),
+    *(SETTINGS_FILE, "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 TokenizerFiles = Mapping[str, Path]  # by their names in a folder
@@ -30,6 +31,13 @@ class BuiltTokenizer:
     content: bytes  # a tokenizer.json that needs no other file
     chat: ChatSpec | None = None
     eos_id: int | None = None
+    mask_id: int | None = None
+
+
+def plain_tokenizer(content: bytes) -> BuiltTokenizer:
+    """One with no settings beside it, whose mask token is known only by its usual names."""
+    masks = map(parse_tokenizer(content).token_to_id, ("[MASK]", "<mask>"))
+    return BuiltTokenizer(content, mask_id=next((i for i in masks if i is not None), None))
 
 
 def tokenizer_files(folder: Path) -> TokenizerFiles:
@@ -39,7 +47,7 @@ def tokenizer_files(folder: Path) -> TokenizerFiles:
 
 def has_vocabulary(files: TokenizerFiles) -> bool:
     """A bare vocab.json or vocab.txt may be anything, so it counts only with its settings."""
-    described = _SETTINGS_FILE in files and any(name in files for name in _VOCABULARY_FILES)
+    described = SETTINGS_FILE in files and any(name in files for name in _VOCABULARY_FILES)
     return TOKENIZER_FILE in files or described
 
 
@@ -55,12 +63,15 @@ def build_tokenizer(files: TokenizerFiles, config: Mapping[str, Any]) -> BuiltTo
                 f"{tokenizers.__version__}: {error}."
             ) from None
         if len(files) == 1:  # transformers did not save it, and it is whole as it is
-            return BuiltTokenizer(contents[TOKENIZER_FILE])
+            return plain_tokenizer(contents[TOKENIZER_FILE])
     place = next(files[name].parent for name in _VOCABULARY_FILES if name in files)
-    if _SETTINGS_FILE in files:
-        settings = parse_json(contents[_SETTINGS_FILE], str(files[_SETTINGS_FILE]))
+    if SETTINGS_FILE in files:
+        settings = parse_json(contents[SETTINGS_FILE], str(files[SETTINGS_FILE]))
         if settings.get("auto_map"):
-            raise _unusable(place, "it needs code of its own (auto_map), which is never run")
+            raise _unusable(
+                place,
+                "it needs code of its own (auto_map), which is run only for an encoder's folder",
+            )
     import transformers
 
     # From a copy, which has no byte-order marks and no code.
@@ -83,11 +94,28 @@ def build_tokenizer(files: TokenizerFiles, config: Mapping[str, Any]) -> BuiltTo
             raise _unusable(
                 place, f"transformers cannot load {listing(files)}: {reason}"
             ) from error
-    if not isinstance(getattr(built, "backend_tokenizer", None), tokenizers.Tokenizer):
-        raise _unusable(place, f"{type(built).__name__} runs in Python, and has no tokenizer.json")
-    content = built.backend_tokenizer.to_str().encode()
-    _check_equal(built, parse_tokenizer(content), place)
-    return BuiltTokenizer(content, _chat(built), built.eos_token_id)
+    return from_transformers(built, place)
+
+
+def from_transformers(built: Any, place: object) -> BuiltTokenizer:
+    backend, probes = getattr(built, "backend_tokenizer", None), []
+    problem = "and its own file encode {!r:.40} differently"
+    if not isinstance(backend, tokenizers.Tokenizer):
+        if (backend := rebuilt(built)) is None:
+            raise _unusable(
+                place, f"{type(built).__name__} runs in Python, and has no tokenizer.json"
+            )
+        probes, problem = (
+            own_probes(built),
+            "runs in Python, and no tokenizer.json encodes {!r:.40} as it does",
+        )
+    content = backend.to_str().encode()
+    # A class may do more in Python than the file that it saves.
+    saved = parse_tokenizer(content)
+    for text in *PROBES, " a".join(built.all_special_tokens), *probes:
+        if (ids := probe_ids(saved, text)) is not None and ids != built(text)["input_ids"]:
+            raise _unusable(place, f"{type(built).__name__} {problem.format(text)}")
+    return BuiltTokenizer(content, _chat(built), built.eos_token_id, built.mask_token_id)
 
 
 def _clean(path: Path) -> bytes:
@@ -96,15 +124,6 @@ def _clean(path: Path) -> bytes:
         return content if path.suffix == ".model" else content.decode("utf-8-sig").encode()
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{path} is not UTF-8 text: {error}.") from None
-
-
-def _check_equal(built: Any, saved: tokenizers.Tokenizer, place: Path) -> None:
-    """A class may do more in Python than the file that it saves."""
-    for text in *PROBES, " a".join(built.all_special_tokens):
-        if (ids := probe_ids(saved, text)) is not None and ids != built(text)["input_ids"]:
-            raise _unusable(
-                place, f"{type(built).__name__} and its own file encode {text!r:.40} differently"
-            )
 
 
 def _chat(built: Any) -> ChatSpec | None:
@@ -120,7 +139,7 @@ def _chat(built: Any) -> ChatSpec | None:
     return validate(ChatSpec, fields, "chat template")
 
 
-def _unusable(place: Path, reason: str) -> CheckpointError:
+def _unusable(place: object, reason: str) -> CheckpointError:
     return CheckpointError(
         f"The tokenizer in {place} cannot be exported: {reason.rstrip('.')}. For a bundle that "
         'takes letters, give the config an "alphabet". For one that takes ids, move those files.'

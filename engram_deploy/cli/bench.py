@@ -12,16 +12,21 @@ from engram_deploy.cli.shared import (
     RevisionOption,
     ThreadsOption,
     TrainedBaseOption,
+    TrustOption,
     megabytes,
     say,
     say_json,
     say_table,
 )
+from engram_deploy.errors import InputError
 
 if TYPE_CHECKING:
+    from engram_deploy.bench.encoder import EncoderBenchResult
     from engram_deploy.bench.timing import Speed
 
 _TOKENS = typer.Option(min=1, show_default="128, or half the context")
+_ENCODER_TOKENS = 512
+_PROMPT = typer.Option(min=1, show_default="128, or half the context; 512 for an encoder")
 
 
 def bench(
@@ -33,8 +38,9 @@ def bench(
     revision: RevisionOption = None,
     adapter: AdapterOption = None,
     trained_base: TrainedBaseOption = False,
-    batch: Annotated[int, typer.Option(min=1, help="Rows decoded together.")] = 1,
-    prompt_tokens: Annotated[int | None, _TOKENS] = None,
+    trust_remote_code: TrustOption = False,
+    batch: Annotated[int, typer.Option(min=1, help="Rows run together.")] = 1,
+    prompt_tokens: Annotated[int | None, _PROMPT] = None,
     new_tokens: Annotated[int | None, _TOKENS] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Timed rounds, after one to warm up.")] = 3,
     backend: BackendOption = "auto",
@@ -42,12 +48,23 @@ def bench(
     device: DeviceOption = 0,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure prefill speed, decode speed and peak memory."""
+    """Measure speed and peak memory: of prefill and decode, or of an encoder's forward pass."""
     from engram_deploy.bench.bundle import bench as measure
     from engram_deploy.bench.timing import Workload
     from engram_deploy.runtimes import load
 
     with load(bundle, backend, threads, device) as model:
+        if model.bundle.manifest.model.kind == "encoder":
+            from engram_deploy.bench.encoder import bench_encoder
+
+            if new_tokens or config or adapter:
+                raise InputError("--new-tokens, --config and --adapter are for decoders.")
+            length = prompt_tokens or min(_ENCODER_TOKENS, model.max_length)
+            options = threads, source, device, revision, trust_remote_code
+            (say_json if as_json else _say_forward)(
+                bench_encoder(model, batch, length, rounds, *options)
+            )
+            return
         default = max(1, min(128, model.max_length // 2))
         workload = Workload(batch, prompt_tokens or default, new_tokens or default)
         result = measure(
@@ -70,6 +87,19 @@ def bench(
         f"{workload.prompt_tokens} prompt and {workload.new_tokens} new tokens."
     )
     say_speeds(result.speeds)
+    say(f"Peak memory: {megabytes(result.peak_memory_bytes)}, mapped weights included.")
+
+
+def _say_forward(result: "EncoderBenchResult") -> None:
+    (_, ours), *others = result.speeds.items()
+    say(
+        f"Tokens a second on {result.backend}: median (range) of {len(ours.forward.rounds)} "
+        f"rounds. Batch {result.rows}, {result.length:,} tokens."
+    )
+    say_table((name, str(speed.forward)) for name, speed in result.speeds.items())
+    for name, speed in others:
+        ratio = ours.forward.over(speed.forward).median
+        say(f"Against {name}: {ratio:.1f} times; outputs differ by {speed.difference:.0e}.")
     say(f"Peak memory: {megabytes(result.peak_memory_bytes)}, mapped weights included.")
 
 

@@ -15,6 +15,7 @@ from engram_deploy.cli.shared import (
     RevisionOption,
     TextOption,
     TrainedBaseOption,
+    TrustOption,
     ids_or_file,
     megabytes,
     say,
@@ -32,6 +33,7 @@ def export(
     revision: RevisionOption = None,
     adapter: AdapterOption = None,
     trained_base: TrainedBaseOption = False,
+    trust_remote_code: TrustOption = False,
     target: Annotated[Target, typer.Option(help="The runtime to write for.")] = "onnxruntime",
     precision: Annotated[
         Precision, typer.Option(help="Of weights and attention. Norms and the gate stay fp32.")
@@ -72,6 +74,7 @@ def export(
         revision=revision,
         adapter=adapter,
         trained_base=trained_base,
+        trust_remote_code=trust_remote_code,
         target=target,
         precision=precision,
         weights=weights,

@@ -19,6 +19,7 @@ from engram_deploy.cli.shared import (
     TextOption,
     ThreadsOption,
     TrainedBaseOption,
+    TrustOption,
     ids_or_file,
     say,
     say_json,
@@ -36,6 +37,7 @@ def verify(
     revision: RevisionOption = None,
     adapter: AdapterOption = None,
     trained_base: TrainedBaseOption = False,
+    trust_remote_code: TrustOption = False,
     expected: Annotated[
         Path | None,
         typer.Option(
@@ -69,6 +71,7 @@ def verify(
         revision=revision,
         adapter=adapter,
         trained_base=trained_base,
+        trust_remote_code=trust_remote_code,
         expected=expected,
         text=text,
         fasta=fasta,

@@ -1,6 +1,6 @@
 """onnxscript's graph builder, with what the lowerings and passes need beside it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -34,6 +34,7 @@ class Graph:
         self.main = self.model.graph
         self._builder = GraphBuilder(self.main)
         self._prefix = prefix  # keeps the weights' names apart from those of a traced module
+        self.defaults: dict[ir.Value, ir.TensorProtocol] = {}  # of inputs, set when it is finished
         self._constants: dict[tuple[object, ...], ir.Value] = {}
 
     @property
@@ -56,6 +57,13 @@ class Graph:
     def output(self, value: ir.Value, name: str, shape: Sequence[int | str]) -> None:
         value.shape = ir.Shape(shape)
         self._builder.add_output(value, name)
+
+    def optional_input(self, name: str, default: np.ndarray, axis: str) -> ir.Value:
+        """A vector of any size, which a program that drives the graph itself may leave out."""
+        tensor = ir.tensor(default, name=name)
+        value = self.input(name, tensor.dtype, [axis])
+        self.defaults[value] = tensor
+        return value
 
     def split(self, x: ir.Value, sizes: list[int], axis: int) -> Sequence[ir.Value]:
         return [x] if len(sizes) == 1 else self.op.Split(x, sizes, axis=axis, _outputs=len(sizes))
@@ -115,6 +123,21 @@ class Graph:
         yield
         self._builder = outer
 
+    def choose(
+        self, condition: ir.Value, lower: Callable[[bool], Sequence[ir.Value]]
+    ) -> Sequence[ir.Value]:
+        """An If, whose two branches `lower` writes: for a true condition, and for a false one."""
+        branches = {}
+        for name, holds in ("then_branch", True), ("else_branch", False):
+            branch = branches[name] = ir.Graph([], [], nodes=[], name=name)
+            with self.inside(branch):
+                branch.outputs.extend(lower(holds))
+        count = len(branch.outputs)
+        node = ir.node("If", [condition], branches, num_outputs=count, graph=self._builder.graph)
+        for output, inner_output in zip(node.outputs, branch.outputs, strict=True):
+            output.type = inner_output.type
+        return node.outputs
+
     @contextmanager
     def replacing(self, node: ir.Node) -> Iterator[list[ir.Value]]:
         """Yields a list to fill with what takes the place of each of the node's outputs."""
@@ -135,6 +158,9 @@ class Graph:
 
     def finish(self) -> ir.Model:
         self.tidy()
+        for value, tensor in self.defaults.items():  # any earlier, it would pass for a constant
+            value.const_value = tensor
+            self.main.register_initializer(value)
         omitted = [x for node in self.main.all_nodes() for x in node.outputs if x.name == ""]
         common.NameFixPass()(self.model)
         for value in omitted:  # an optional output is left out by having no name

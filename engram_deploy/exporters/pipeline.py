@@ -1,8 +1,10 @@
 """An export from end to end: read, write, verify, and only then replace an earlier bundle."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from pydantic import ValidationError
 from torch import nn
@@ -11,10 +13,10 @@ from engram_deploy.bundle import Bundle, PathLike, user_path
 from engram_deploy.bundle.manifest import MAX_LENGTH, ExportOptions, Verification
 from engram_deploy.bundle.staging import staged
 from engram_deploy.checkpoints import ConfigLike, Source, read_checkpoint
-from engram_deploy.checkpoints.live_calls import unwrapped
+from engram_deploy.checkpoints.encoders import LiveEncoder, live_encoder
+from engram_deploy.checkpoints.pretrained import holds_encoder, read_encoder
 from engram_deploy.errors import ExportError, ParityError, field_problems, reporting_memory
 from engram_deploy.exporters.limits import check_tables_fit
-from engram_deploy.exporters.tracing.example import Example
 from engram_deploy.exporters.tracing.writer import write_traced
 from engram_deploy.exporters.writer import write_bundle
 from engram_deploy.options import (
@@ -27,8 +29,7 @@ from engram_deploy.options import (
     WeightType,
 )
 from engram_deploy.parity.checks import Settings
-from engram_deploy.parity.direct_check import check_directly
-from engram_deploy.parity.encoder import ModuleReference
+from engram_deploy.parity.module_check import ModuleCheck
 from engram_deploy.parity.samples import Sample
 from engram_deploy.parity.verification import (
     Check,
@@ -51,6 +52,7 @@ def export(
     revision: str | None = None,
     adapter: PathLike | None = None,
     trained_base: bool = False,
+    trust_remote_code: bool = False,
     target: Target = "onnxruntime",
     precision: Precision = "fp32",
     weights: WeightType | None = None,
@@ -71,22 +73,24 @@ def export(
     `source` is a folder, a weights file, a Hugging Face id, or a live module with its `config`.
     `adapter` is a folder or id saved by engram-peft, of which `source` is the base model. If
     training changed the base too, `trained_base` confirms that `source` is the changed one.
+    An encoder's folder may have code of its own, which runs only with `trust_remote_code`.
     The keywords after `verify` are those of the function of that name.
     """
-    options = _options(
-        target=target,
-        precision=precision,
-        weights=weights,
-        tables=tables,
-        tables_on=tables_on,
-        hash=hash,
-        max_length=1 if max_length is None else max_length,
-        max_kl=max_kl,
-        min_top1=min_top1,
-    )
+    options = _options(locals())
     sample, settings = Sample(text, fasta, ids), _settings(options, check_length)
     destination = user_path(bundle).resolve()
     with staged(destination) as folder, reporting_memory():
+        if (
+            config is None
+            and adapter is None
+            and not trained_base
+            and holds_encoder(source, revision)
+        ):
+            encoder = read_encoder(source, revision, trust_remote_code)
+            written = _write_encoder(
+                encoder, options, max_length, folder, verify and settings, sample
+            )
+            return dataclasses.replace(written, path=destination)
         checkpoint = read_checkpoint(
             source,
             config,
@@ -119,32 +123,63 @@ def export_module(
     example_inputs: Any,
     bundle: PathLike,
     *,
+    tokenizer: Any = None,
+    alphabet: Mapping[str, int] | None = None,
+    mask_id: int | None = None,
+    labels: Sequence[str] | None = None,
     target: Target = "onnxruntime",
+    precision: Precision = "fp32",
+    weights: WeightType | None = None,
+    tables: TableType | None = None,
+    tables_on: TablePlace = "device",
+    hash: HashKind | None = None,
     max_length: int | None = None,
     verify: bool = True,
+    text: PathLike | None = None,
+    fasta: PathLike | None = None,
+    ids: Any = None,
+    max_kl: float | None = None,
+    min_top1: float | None = None,
     check_length: int | None = None,
 ) -> Bundle:
-    """Traces a module that holds Engram layers into the folder `bundle`, and leaves it unchanged.
+    """Traces a module into the folder `bundle`, and leaves the module unchanged.
 
     `example_inputs` is a dict of keywords, a tuple of arguments or the ids alone, of any size.
+    `tokenizer` is one of transformers or tokenizers, or where one was saved. An `alphabet` maps
+    letters to ids instead. `mask_id` makes it a masked model, and `labels` a classifier, where the
+    tokenizer or a transformers config does not say so. The other keywords are those of `export`.
     """
-    options = _options(target=target, max_length=1 if max_length is None else max_length)
-    if max_length is None:
-        options = options.model_copy(update={"max_length": _DEFAULT_CONTEXT[target]})
-    settings = _settings(options, check_length)
-    example = Example(unwrapped(module), example_inputs)
+    options = _options(locals())
+    sample, settings = Sample(text, fasta, ids), _settings(options, check_length)
+    encoder = live_encoder(module, example_inputs, tokenizer, alphabet, mask_id, labels)
     destination = user_path(bundle).resolve()
     with staged(destination) as folder, reporting_memory():
-        written, encoder = write_traced(example, options, max_length is not None, folder)
-        if verify:
-            reference = ModuleReference(encoder, example.module)
-            written = _verified(
-                written, partial(check_directly, written, reference, settings), settings
-            )
+        written = _write_encoder(encoder, options, max_length, folder, verify and settings, sample)
     return dataclasses.replace(written, path=destination)
 
 
-def _options(**fields: Any) -> ExportOptions:
+def _write_encoder(
+    encoder: LiveEncoder,
+    options: ExportOptions,
+    max_length: int | None,
+    folder: Path,
+    settings: Settings | Literal[False],
+    sample: Sample,
+) -> Bundle:
+    """Verifies it too, if given `settings`."""
+    if max_length is None:
+        options = options.model_copy(update={"max_length": _DEFAULT_CONTEXT[options.target]})
+    written = write_traced(encoder, options, max_length is not None, folder)
+    if not settings:
+        return written
+    return _verified(written, ModuleCheck(written, encoder, settings, sample).run, settings)
+
+
+def _options(arguments: Mapping[str, Any]) -> ExportOptions:
+    """From an export's keywords. A context that is not given is set later, from the model."""
+    fields = {name: arguments[name] for name in ExportOptions.model_fields}
+    if fields["max_length"] is None:
+        fields["max_length"] = 1
     try:
         return ExportOptions(**fields)
     except ValidationError as error:

@@ -56,6 +56,7 @@ class Case:
     rewinds: bool = False  # each feed follows wrong ids that were then rewound
     inputs: dict[str, np.ndarray] | None = None  # for an encoder, in place of feeds
     kept: np.ndarray | None = None  # [B, T]: false where those inputs are padding
+    asked: range | None = None  # the only positions that an encoder is asked for
     positions: np.ndarray | None = None  # of a single row, if not all of them are compared
 
     @property

@@ -1,14 +1,18 @@
 """What a bundle's rounding costs, and what it may cost."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from pydantic import ValidationError
 
-from engram_deploy.bundle.manifest import ExportOptions
+from engram_deploy.bundle.manifest import ExportOptions, Head
+from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.errors import InputError, field_problems
-from engram_deploy.parity.comparison import blocks, log_softmax
+from engram_deploy.parity.cases import at_once
+from engram_deploy.parity.checks import Settings
+from engram_deploy.parity.comparison import blocks, judge, log_softmax
 from engram_deploy.parity.report import Budget, CaseResult, Loss
+from engram_deploy.parity.tolerances import ANY_FINITE
 
 _SHARE_OF_GAIN = 0.1
 _LEAST_KL = 1e-6  # so that a model that knows nothing can still be rounded
@@ -61,6 +65,44 @@ def loss_of(result: CaseResult, sample: str, gain: float, budget: Budget) -> Los
         return None
     measured = result.model_dump(include={"positions", "max_error", "kl", "top1_agreement"})
     return Loss(sample=sample, gain=gain, budget=budget, **measured)
+
+
+def loss_for(head: Head, name: str, true: np.ndarray) -> Callable[..., Loss | None]:
+    """How to measure the cost to the output `name`, whose `[entries, values]` are `true`."""
+    is_distribution = name == LOGITS and head.problem == "single_label" and true.shape[1] > 1
+    return _class_loss if is_distribution else _vector_loss
+
+
+def _class_loss(
+    true: np.ndarray, found: np.ndarray, sample: str, options: ExportOptions, settings: Settings
+) -> Loss | None:
+    case = at_once(sample, [np.zeros(len(true))])
+    result = judge(case, {LOGITS: true}, {LOGITS: found}, ANY_FINITE, None)
+    gain = context_gain(true)
+    budget = budget_for(options, settings.max_kl, settings.min_top1, gain)
+    return loss_of(result, sample, gain, budget)
+
+
+def _vector_loss(
+    true: np.ndarray, found: np.ndarray, sample: str, options: ExportOptions, settings: Settings
+) -> Loss | None:
+    """Takes each value for the mean of a normal distribution, as wide as the values vary.
+
+    The KL is then half the squared error over that variance, and knowing the input gains a half.
+    """
+    errors, gain = found.astype(np.float64) - true, 0.5
+    variance = true.var(0, dtype=np.float64).mean() or np.square(true).mean() or 1
+    if not np.isfinite(errors).all():
+        return None
+    return Loss(
+        sample=sample,
+        positions=len(true),
+        max_error=np.abs(errors).max(),
+        kl=gain * np.square(errors).mean() / variance,
+        top1_agreement=None,
+        gain=gain,
+        budget=budget_for(options, settings.max_kl, settings.min_top1, gain),
+    )
 
 
 def _entropy(probabilities: np.ndarray) -> float:

@@ -5,6 +5,8 @@ from tokenizers import Tokenizer
 from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.tokenizer import PROBES, parse_tokenizer, probe_ids
 from engram_deploy.checkpoints import Checkpoint
+from engram_deploy.checkpoints.encoders import LiveEncoder
+from engram_deploy.checkpoints.text import Text
 from engram_deploy.errors import listing
 from engram_deploy.models.spec import ModelSpec
 
@@ -13,7 +15,21 @@ _WORDS_IN_A_PROBE = 64
 
 def differences(bundle: Bundle, spec: ModelSpec, source: Checkpoint) -> list[str]:
     """Names the cause behind a divergence, and catches those that logits cannot show."""
-    names = _of_model(spec, source.spec) + _of_text(bundle, source)
+    names = _of_model(spec, source.spec) + _of_text(bundle, source.text)
+    return _as_problems(names)
+
+
+def encoder_differences(bundle: Bundle, source: LiveEncoder) -> list[str]:
+    """A live module may bring no labels and no mask id. Then they cannot differ."""
+    ours, theirs = bundle.manifest.model.head, source.head
+    names = _of_text(bundle, source.text)
+    if ours.labels and theirs.labels and source.is_saved:
+        names += ["the labels"] * ((ours.labels, ours.problem) != (theirs.labels, theirs.problem))
+    names += ["the mask id"] * (len({ours.mask_id, theirs.mask_id} - {None}) > 1)
+    return _as_problems(names)
+
+
+def _as_problems(names: list[str]) -> list[str]:
     return [f"The bundle and the source differ in {listing(names, 8)}."] if names else []
 
 
@@ -31,8 +47,8 @@ def _of_model(bundle: ModelSpec, source: ModelSpec) -> list[str]:
     return names
 
 
-def _of_text(bundle: Bundle, source: Checkpoint) -> list[str]:
-    ours, theirs = bundle.manifest.text, source.text.spec
+def _of_text(bundle: Bundle, source: Text) -> list[str]:
+    ours, theirs = bundle.manifest.text, source.spec
     names = []
     for name in "stop_ids", "banned_ids", "banned_first_ids":
         own, other = (sorted(set(getattr(side, name))) for side in (ours, theirs))
@@ -41,14 +57,14 @@ def _of_text(bundle: Bundle, source: Checkpoint) -> list[str]:
     names += ["the repetition penalty"] * (ours.repetition_penalty != theirs.repetition_penalty)
     content = bundle.read_tokenizer()
     # A live module brings no tokenizer, so one side may take only ids. Then nothing can differ.
-    if not ((ours.alphabet or content) and (theirs.alphabet or source.text.tokenizer)):
+    if not ((ours.alphabet or content) and (theirs.alphabet or source.tokenizer)):
         return names
     if ours.alphabet or theirs.alphabet:
         return names + ["the alphabet"] * (ours.alphabet != theirs.alphabet)
-    assert content and source.text.tokenizer
-    if content != source.text.tokenizer:
+    assert content and source.tokenizer
+    if content != source.tokenizer:
         try:
-            same = _alike(parse_tokenizer(content), parse_tokenizer(source.text.tokenizer))
+            same = _alike(parse_tokenizer(content), parse_tokenizer(source.tokenizer))
         except ValueError:
             same = False
         names += ["the tokenizer"] * (not same)

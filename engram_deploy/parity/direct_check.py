@@ -1,6 +1,5 @@
-"""Checking a bundle against a reference that cannot be rounded: a recording, or a traced module."""
+"""Checking a bundle against a recording, which cannot be rounded as the bundle is."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -8,20 +7,19 @@ from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.parity.cases import Case, Extent
 from engram_deploy.parity.checks import (
-    Noise,
     Settings,
     compare,
     compare_exactly,
     compare_within,
-    errors_of,
     run_bundle,
     run_reference,
 )
-from engram_deploy.parity.cost import budget_for, context_gain, loss_of
+from engram_deploy.parity.cost import loss_for
 from engram_deploy.parity.exact_graph import open_exact
+from engram_deploy.parity.graph_check import graph_noise
 from engram_deploy.parity.references import Reference
 from engram_deploy.parity.report import Findings
-from engram_deploy.parity.tolerances import ANY_FINITE, Tolerance
+from engram_deploy.parity.tolerances import ANY_FINITE
 from engram_deploy.runtimes import Model
 
 
@@ -46,26 +44,12 @@ def check_directly(
     if options.lossy:
         found.cases, found.tolerance = compare(expected, actual, ANY_FINITE), ANY_FINITE
     else:
-        noise = _graph_noise(partial(open_exact, bundle, model.graph_name, settings.threads), found)
+        noise = graph_noise(partial(open_exact, bundle, model.graph_name, settings.threads), found)
         found.cases, found.tolerance = compare_within(noise, expected, actual)
-    gain = context_gain(expected.outputs[0][LOGITS])
-    budget = budget_for(options, settings.max_kl, settings.min_top1, gain)
     sample = "the recording (finer faults show only against --source)"
-    found.loss = loss_of(found.cases[0], sample, gain, budget)
+    true, given = expected.outputs[0], actual.outputs[0]
+    name = LOGITS if LOGITS in true else next(iter(true))
+    if name in given and given[name].shape == true[name].shape:
+        measure = loss_for(bundle.manifest.model.head, name, true[name])
+        found.loss = measure(true[name], given[name], sample, options, settings)
     return found
-
-
-def _graph_noise(open_graph: Callable[..., Model], found: Findings) -> Noise:
-    """With no source to round, the graph itself shows what rounding does."""
-    with open_graph() as exact:
-        plain = run_bundle(exact, found.inputs, "Running the graph in exact arithmetic")
-
-    def errors(cases: Sequence[Case], draw: int) -> list[Tolerance]:
-        with open_graph(draw) as rounding:
-            noisy = run_bundle(rounding, cases, "Measuring the graph's rounding")
-        if noisy.failures.keys() - plain.failures.keys():
-            found.problems.append("An activation overflows fp16 on a GPU. Export the bundle again.")
-            return [ANY_FINITE]
-        return errors_of(plain, noisy)
-
-    return errors

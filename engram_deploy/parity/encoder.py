@@ -1,7 +1,9 @@
 """Cases for an encoder, and its two references: the live module, or a recording."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 _MASKS = ("attention_mask", "mask")
 _SHAPES = ((1, 1), (1, 2), (2, 5), (1, 9), (3, 26), (2, 64))
+_PADDED_LENGTH = 150  # so that some padding is out of a usual window's reach of all real tokens
+_PICKED_LENGTH = 301  # longer than two usual windows, so that tokens are left out
 
 
 def flattened(ports: Iterable[Port], case: Case, outputs: Mapping[str, np.ndarray]) -> Outputs:
@@ -24,8 +28,10 @@ def flattened(ports: Iterable[Port], case: Case, outputs: Mapping[str, np.ndarra
     flat = {}
     for spec in ports:
         if (values := outputs.get(spec.name)) is not None and values.size:
-            if spec.shape[:2] == ("batch", "length") and values.shape[:2] == np.shape(case.rows):
-                values = values[case.kept]
+            if spec.shape[:2] == ("batch", "length") and case.kept is not None:
+                is_whole = case.asked is None or values.shape[:2] == case.kept.shape
+                kept = case.kept if is_whole else case.kept[:, case.asked]
+                values = values[kept] if values.shape[:2] == kept.shape else values
             values = values.reshape(len(values) if values.ndim else 1, -1)
             flat[spec.name] = values if values.dtype.kind == "f" else values.astype(np.int64)
     return flat
@@ -53,8 +59,14 @@ class ModuleReference:
 
     name = "your module"
 
-    def __init__(self, encoder: Encoder, module: "nn.Module") -> None:
-        self._encoder, self._module = encoder, module
+    def __init__(
+        self,
+        encoder: Encoder,
+        module: "nn.Module",
+        state: Callable[[], AbstractContextManager[None]] | None = None,
+    ) -> None:
+        """`state` is entered for each run, in place of `in_fp32`."""
+        self._encoder, self._module, self._state = encoder, module, state
         self._rng = np.random.default_rng(0)
 
     def cases(self, extent: Extent) -> list[Case]:
@@ -64,7 +76,15 @@ class ModuleReference:
             _case(f"{rows} x {length}", self._encoder, self._draw(rows, length))
             for rows, length in dict.fromkeys(shapes)
         ]
-        if (mask := _mask(self._encoder)) and (length := min(40, extent.length)) > 1:
+        if self._encoder.picked and (length := min(_PICKED_LENGTH, extent.length)) > 1:
+            whole = _case("", self._encoder, self._draw(min(2, extent.rows), length))
+            for name, start in ("first", 0), ("middle", length // 2), ("last", length - 1):
+                kept = np.broadcast_to(np.arange(length) == start, np.shape(whole.rows))
+                asked = range(start, start + 1)
+                cases.append(
+                    replace(whole, name=f"only the {name} position", kept=kept, asked=asked)
+                )
+        if (mask := _mask(self._encoder)) and (length := min(_PADDED_LENGTH, extent.length)) > 1:
             real = np.arange(length) < np.c_[[length // 2, length, 1]][: extent.rows]
             for name, marks in ("right padding", real), ("left padding", real[:, ::-1]):
                 values = (marks == _real_token(mask)).astype(mask.dtype)
@@ -73,6 +93,16 @@ class ModuleReference:
                 )
         return cases
 
+    def case_of(self, name: str, ids: np.ndarray, judged: np.ndarray | None) -> Case:
+        """`[B, T]` ids, with defaults for the other inputs. `judged` narrows what is compared."""
+        first, *others = self._encoder.inputs
+        inputs = self._draw(*ids.shape) | {first.name: ids.astype(first.dtype)}
+        inputs |= {
+            p.name: np.full_like(inputs[p.name], p.default) for p in others if p.default is not None
+        }
+        case = _case(name, self._encoder, inputs)
+        return case if judged is None else replace(case, kept=judged)
+
     def noisy_outputs(self, case: Case, draw: int) -> Outputs:
         return self.outputs(case, draw)
 
@@ -80,14 +110,16 @@ class ModuleReference:
         import torch
 
         from engram_deploy.checkpoints.live_calls import call
-        from engram_deploy.parity.live_module import running
+        from engram_deploy.checkpoints.widening import in_fp32
         from engram_deploy.parity.noise import fp32_noise
 
         encoder, module = self._encoder, self._module
         inputs = {name: torch.tensor(array) for name, array in (case.inputs or {}).items()}
         try:
-            with running(module), fp32_noise(module, draw):
-                outputs = call(module, encoder.arguments | inputs, encoder.positional)
+            with self._state() if self._state else in_fp32(module), fp32_noise(module, draw):
+                outputs = call(
+                    module, encoder.arguments | inputs, encoder.positional, encoder.hidden_from
+                )
         except OutOfMemoryError:
             raise
         except Exception as error:

@@ -84,7 +84,7 @@ def rounding_activations(
         for block in model.layers if precision != "fp32" else ():
             hooks.callback(block.register_forward_pre_hook(enter_block).remove)
         for _, layer, scheme in quantized_layers(model, int8_inputs) if int8_inputs else ():
-            hook = layer.register_forward_pre_hook(partial(_to_int8, Scheme(8, scheme.block), draw))
+            hook = layer.register_forward_pre_hook(rounding_inputs(scheme, draw))
             hooks.callback(hook.remove)
         yield
 
@@ -107,8 +107,12 @@ class _RoundedAttention(Past):
         return torch.cat(parts, dim=-2).flatten(1, 2)
 
 
-def _to_int8(scheme: Scheme, draw: int, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    return _dithered(scheme.rounded, draw, inputs[0].flatten(0, -2)).reshape(inputs[0].shape)
+def rounding_inputs(weights: Scheme, draw: int) -> Callable[[nn.Module, tuple[Tensor]], Tensor]:
+    """A hook that rounds a dense layer's input to int8, in blocks like those of its `weights`."""
+    rounded = Scheme(8, weights.block).rounded
+    return lambda _, x: _dithered(rounded, draw, x[0].reshape(-1, x[0].shape[-1])).reshape(
+        x[0].shape
+    )
 
 
 def _dithered(rounded: Callable[[Tensor], Tensor], draw: int, x: Tensor) -> Tensor:

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from engram_deploy.bundle.ports import HASH_ROWS, LOGITS
 from engram_deploy.checkpoints.live_calls import named_outputs
+from engram_deploy.checkpoints.widening import in_fp32, storage_of
 from engram_deploy.errors import CheckpointError, OutOfMemoryError, reporting_memory
 from engram_deploy.models.backbone import Transformer
 from engram_deploy.models.hashing import Hasher
 from engram_deploy.models.past import Past
 from engram_deploy.models.spec import ModelSpec
 from engram_deploy.parity.cases import Case, at_once
-from engram_deploy.parity.live_module import running, storage_of
 from engram_deploy.parity.noise import fp32_noise
 from engram_deploy.parity.references import Outputs, joined
 
@@ -61,7 +61,7 @@ class LiveReference:
     def outputs(self, case: Case, draw: int | None = None) -> Outputs:
         module = self._module
         with (
-            running(module, self._spec, widen=self.is_exact),
+            in_fp32(module, self._spec, widen=self.is_exact),
             fp32_noise(module, draw),
         ):
             return _by_row(case, self._logits, self._spec, _live_hashers(module))

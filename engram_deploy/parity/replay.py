@@ -12,6 +12,7 @@ from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.dtypes import DTYPES
 from engram_deploy.bundle.host_tables import HostTables, open_host_tables
 from engram_deploy.bundle.manifest import GRAPH_FILE, Decoder, Encoder
+from engram_deploy.bundle.ports import TABLE_ROWS
 from engram_deploy.errors import InputError
 from engram_deploy.parity.cases import Case, at_once
 from engram_deploy.parity.references import Outputs, Reference
@@ -43,7 +44,9 @@ def _decoder_call(
     return graph_inputs(decoder, ids, open_host_tables(bundle)), in_graph
 
 
-def _encoder_call(encoder: Encoder, case: Case, reference: Reference) -> tuple[Outputs, Outputs]:
+def _encoder_call(
+    bundle: Bundle, encoder: Encoder, case: Case, reference: Reference
+) -> tuple[Outputs, Outputs]:
     rows, length = np.shape(case.rows)
     outputs = reference.outputs(replace(case, kept=np.ones((rows, length), bool)))
     shapes = {
@@ -54,6 +57,10 @@ def _encoder_call(encoder: Encoder, case: Case, reference: Reference) -> tuple[O
         for port in encoder.inputs
         if port.used
     }
+    if tables := open_host_tables(bundle):
+        (port,) = (port for port in encoder.ports(GRAPH_FILE).inputs if port.name == TABLE_ROWS)
+        inputs[TABLE_ROWS] = np.empty(port.sized(batch=rows, length=length), port.dtype)
+        tables.read_from_start(inputs[encoder.inputs[0].name], inputs[TABLE_ROWS])
     return inputs, {name: values.reshape(shapes[name]) for name, values in outputs.items()}
 
 
@@ -63,7 +70,7 @@ def save_replay(folder: Path, bundle: Bundle, case: Case, reference: Reference) 
     if (model := bundle.manifest.model).kind == "decoder":
         inputs, outputs = _decoder_call(bundle, model, case, reference)
     else:
-        inputs, outputs = _encoder_call(model, case, reference)
+        inputs, outputs = _encoder_call(bundle, model, case, reference)
     results = RunResults()
     results.add([outputs], runner_name="source")
     try:

@@ -53,20 +53,26 @@ class Loss(Frozen):
     positions: int
     max_error: float
     kl: float
-    top1_agreement: float
+    top1_agreement: float | None  # None for an output that is not a choice among classes
     gain: float  # in nats a token: what the source knows, over a guess that ignores the context
     budget: Budget
 
     @property
     def within_budget(self) -> bool:
-        return self.kl <= self.budget.max_kl and self.top1_agreement >= self.budget.min_top1
+        agrees = self.top1_agreement is None or self.top1_agreement >= self.budget.min_top1
+        return agrees and self.kl <= self.budget.max_kl
 
     def __str__(self) -> str:
+        top1 = ""
+        if self.top1_agreement is not None:
+            top1 = (
+                f"and keeps {self.top1_agreement:.2%} of top-1 predictions "
+                f"(budget {self.budget.min_top1:.0%}) "
+            )
         return (
             f"Rounding costs KL {self.kl:.1e} (budget {self.budget.max_kl:.1e}; the model gains "
-            f"{self.gain:.1e} from context) and keeps "
-            f"{self.top1_agreement:.2%} of top-1 predictions (budget {self.budget.min_top1:.0%}) "
-            f"over {self.positions:,} positions of {self.sample}."
+            f"{self.gain:.1e} from context) {top1}over {self.positions:,} positions of "
+            f"{self.sample}."
         ) + ("" if self.within_budget else " Round less, or accept it with --max-kl or --min-top1.")
 
 

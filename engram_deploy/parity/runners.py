@@ -70,7 +70,11 @@ class BundleRunner(CaseRunner):
 
     def _run(self, case: Case) -> Outputs:
         if case.inputs is not None:
-            return flattened(self._model.ports.outputs, case, self._model.outputs(**case.inputs))
+            encoder = self._model.bundle.manifest.model
+            assert encoder.kind == "encoder"
+            return flattened(
+                encoder.outputs, case, self._model.outputs_at(case.asked, **case.inputs)
+            )
         size, results = self._model.rows_at_once, []
         for start in range(0, len(case.rows), size):
             rows = case.rows[start : start + size]

@@ -1,6 +1,5 @@
 """The user's own text, FASTA or ids, as rows to compare on."""
 
-import io
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import numpy as np
 from engram_deploy.bundle import PathLike, user_path
 from engram_deploy.errors import InputError
 from engram_deploy.genomics.fasta import read_fasta
-from engram_deploy.genomics.streams import STANDARD_INPUT, input_name, open_input
+from engram_deploy.genomics.streams import STANDARD_INPUT, read_text
 from engram_deploy.genomics.tokens import RecordTokenizer
 from engram_deploy.runtimes import Model
 from engram_deploy.runtimes.inputs import checked_ids, parse_ids, row_lengths
@@ -43,11 +42,13 @@ class Sample:
     def __bool__(self) -> bool:
         return any(value is not None for value in (self.text, self.fasta, self.ids))
 
-    def rows(self, codec: Codec | None, vocab_size: int, max_length: int) -> list[np.ndarray]:
-        """The start of the sample, cut into rows."""
+    def rows(
+        self, codec: Codec | None, vocab_size: int, max_length: int, bare: bool = False
+    ) -> list[np.ndarray]:
+        """The start of the sample, cut into rows. `bare` leaves out the start and end tokens."""
         left = min(_TOKENS, max(_FEWEST_TOKENS, _LOGITS // vocab_size))
         size, rows = min(_ROW, max_length), []
-        for sequence in self._sequences(codec):
+        for sequence in self._sequences(codec, bare):
             ids = np.array(checked_ids(list(islice(sequence, left)), vocab_size, "the sample"))
             rows += [ids[start : start + size] for start in range(0, len(ids), size)]
             if not (left := left - len(ids)):
@@ -56,9 +57,21 @@ class Sample:
             raise InputError("The sample is empty.")
         return rows
 
-    def _sequences(self, codec: Codec | None) -> Iterator[Iterable[int]]:
+    def framed_rows(
+        self, codec: Codec | None, vocab_size: int, max_length: int
+    ) -> list[np.ndarray]:
+        """For an encoder, each row of which has the start and end tokens. Empty if not given."""
+        if not self or self.ids is not None:
+            return self.rows(codec, vocab_size, max_length) if self else []
+        codec = required(codec)
+        start, end = np.array(codec.start_ids, np.int64), np.array(codec.end_ids, np.int64)
+        size = max(1, min(_ROW, max_length) - len(start) - len(end))
+        rows = self.rows(codec, vocab_size, size, bare=True)
+        return [np.concatenate([start, ids, end]) for ids in rows]
+
+    def _sequences(self, codec: Codec | None, bare: bool) -> Iterator[Iterable[int]]:
         if self.fasta is not None:
-            tokenizer = RecordTokenizer(required(codec))
+            tokenizer = RecordTokenizer(required(codec), bare=bare, substitutes=bare)
             for record in read_fasta(self.fasta):
                 for _, parts in groupby(tokenizer.tokens(record), key=itemgetter(0)):
                     yield (token for _, part in parts for token in part.ids.tolist())
@@ -67,7 +80,7 @@ class Sample:
             codec, text = required(codec), _read(self.text)
             by_line = UNKNOWN in codec.tokens("\n").ids
             lines = filter(None, map(str.strip, text.splitlines()))
-            yield from map(codec.encode, lines if by_line else [text])
+            yield from (codec.encode(part, bare) for part in (lines if by_line else [text]))
         elif isinstance(self.ids, str | os.PathLike):
             yield from (parse_ids(line, str(self.ids)) for line in _read(self.ids).splitlines())
         else:
@@ -86,13 +99,6 @@ def own_rows(model: Model) -> tuple[str, list[np.ndarray]]:
 
 
 def _read(path: PathLike) -> str:
-    problem = f"Cannot read {input_name(path)} as UTF-8 text"
-    try:
-        with open_input(path) as file:
-            text = io.TextIOWrapper(file, "utf-8-sig").read(_CHARACTERS + 1)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{problem}: {error}.") from None
-    if "\0" in text:
-        raise InputError(f"{problem}: it holds NUL characters.")
+    text = read_text(path, _CHARACTERS + 1)
     # A word or an id that the limit has cut in two is left out.
     return text.rsplit(maxsplit=1)[0] if len(text) > _CHARACTERS and text.strip() else text

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from engram_deploy.bundle import Bundle
-from engram_deploy.bundle.manifest import CUDA_GRAPH_FILE, GRAPH_FILE, Decoder
+from engram_deploy.bundle.manifest import Decoder
 from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.checkpoints import Checkpoint
 from engram_deploy.errors import BackendError, OutOfMemoryError
@@ -31,7 +31,8 @@ from engram_deploy.parity.checks import (
 )
 from engram_deploy.parity.cost import budget_for, context_gain, loss_of
 from engram_deploy.parity.descriptions import differences
-from engram_deploy.parity.exact_graph import open_exact, read_graph
+from engram_deploy.parity.exact_graph import read_graph
+from engram_deploy.parity.graph_check import check_exact_graph, other_graph
 from engram_deploy.parity.noise import ActivationOverflow, rounding_activations
 from engram_deploy.parity.pytorch import LiveReference, ModelReference
 from engram_deploy.parity.references import Outputs, Reference
@@ -40,7 +41,6 @@ from engram_deploy.parity.samples import own_rows
 from engram_deploy.parity.scrambled_hash import check_hash
 from engram_deploy.parity.stored_model import StoredModel
 from engram_deploy.parity.tolerances import ANY_FINITE, Tolerance
-from engram_deploy.parity.top_logits import top_logit_problems
 from engram_deploy.runtimes import Model
 
 _SAMPLE = "your sample"
@@ -145,25 +145,16 @@ class SourceCheck:
     def _check_graph(
         self, graph: str, cases: list[Case], reference: Reference, expected: Run, label: str
     ) -> list[CaseResult]:
-        try:
-            with open_exact(self._bundle, graph, self._settings.threads) as model:
-                actual = run_bundle(model, cases, f"Running {graph} in exact arithmetic")
-                if not actual.failures:
-                    self._problems += top_logit_problems(model)
-        except OutOfMemoryError:
-            raise
-        except BackendError as error:
-            actual = Run(cases, [{} for _ in cases], {case.name: str(error) for case in cases})
-        return [
-            result.labelled(label) for result in compare_exactly(reference, expected, actual)[0]
-        ]
+        threads, problems = self._settings.threads, self._problems
+        results = check_exact_graph(
+            self._bundle, graph, threads, reference, expected, cases, problems
+        )
+        return [result.labelled(label) for result in results]
 
     def _check_other_graph(
         self, running: str, cases: list[Case], expected: Run
     ) -> list[CaseResult]:
-        """The bundle offers a graph for CUDA and one for all else, whichever is run here."""
-        graph = GRAPH_FILE if running == CUDA_GRAPH_FILE else CUDA_GRAPH_FILE
-        if graph not in self._bundle.manifest.files:
+        if (graph := other_graph(self._bundle, running)) is None:
             return []
         few, reference = [c for c in cases if c.name in _STEP_CASES], self._stored_reference(graph)
         if self._options.precision != "fp32":

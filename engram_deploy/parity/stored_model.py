@@ -24,7 +24,7 @@ class StoredModel:
     def __init__(self, checkpoint: Checkpoint, bundle: Bundle, decoder: Decoder) -> None:
         self._spec, self._options = checkpoint.spec, bundle.manifest.options
         self._dtype = torch_type(self._options.precision)
-        importance, self._shifts = _importance(bundle), decoder.shifts
+        importance, self._shifts = read_importance(bundle), decoder.shifts
         given = checkpoint.tensors
         if any(
             name not in given or given[name].shape[1:] != size.shape
@@ -51,8 +51,8 @@ class StoredModel:
         for block in model.layers:
             block.register_forward_pre_hook(self._round_rotation)
         for table in model.modules():
-            if isinstance(table, Table):  # only the rows that are read: a table may be huge
-                table.emb.register_forward_hook(self._round_rows)
+            if isinstance(table, Table):
+                table.emb.register_forward_hook(partial(stored_rows, self.quantizer))
         return model
 
     @cached_property
@@ -63,12 +63,8 @@ class StoredModel:
         schemes = {name: scheme for name, _, scheme in quantized_layers(layout, self.quantizer)}
         biases = [name for name in tensors if name.endswith(".bias")]
         for name in {EMBEDDING, *layout.dense_layers(), *biases}:
-            if scheme := schemes.get(name):
-                sizes = self.quantizer.importance.get(name)
-                round_rows = partial(scheme.rounded, importance=sizes, scale_type=self._dtype)
-                tensors[name] = torch.cat(list(map(round_rows, row_chunks(tensors[name]))))
-            else:
-                tensors[name] = self._narrowed(tensors[name])
+            sizes = self.quantizer.importance.get(name)
+            tensors[name] = stored_matrix(tensors[name], schemes.get(name), sizes, self._dtype)
         return tensors
 
     def _model(self, tensors: dict[str, Tensor]) -> Transformer:
@@ -82,10 +78,21 @@ class StoredModel:
         h, cos, sin, past = inputs
         return h, self._narrowed(cos), self._narrowed(sin), past
 
-    def _round_rows(self, table: nn.Module, inputs: object, rows: Tensor) -> Tensor:
-        if scheme := self.quantizer.for_table(rows.shape[-1]):
-            return scheme.rounded(rows.flatten(0, -2)).reshape(rows.shape)
-        return rows.float().half() if self._options.tables else self._narrowed(rows)
+
+def stored_matrix(
+    matrix: Tensor, scheme: Scheme | None, importance: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    if scheme is None:
+        return matrix.float().to(dtype).float()
+    round_rows = partial(scheme.rounded, importance=importance, scale_type=dtype)
+    return torch.cat(list(map(round_rows, row_chunks(matrix))))
+
+
+def stored_rows(quantizer: Quantizer, table: nn.Module, inputs: object, rows: Tensor) -> Tensor:
+    """A hook for an Engram table. It rounds only the rows that are read: a table may be huge."""
+    if scheme := quantizer.for_table(rows.shape[-1]):
+        return scheme.rounded(rows.reshape(-1, rows.shape[-1])).reshape(rows.shape)
+    return rows.float().to(torch_type(quantizer.options.table_type)).float()
 
 
 def quantized_layers(
@@ -96,7 +103,7 @@ def quantized_layers(
             yield name, layer, scheme
 
 
-def _importance(bundle: Bundle) -> dict[str, Tensor]:
+def read_importance(bundle: Bundle) -> dict[str, Tensor]:
     if IMPORTANCE_FILE not in bundle.manifest.files:
         return {}
     try:

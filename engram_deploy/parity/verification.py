@@ -14,7 +14,7 @@ from engram_deploy.options import BackendName
 from engram_deploy.parity.checks import Settings
 from engram_deploy.parity.cost import budget_for
 from engram_deploy.parity.direct_check import ReferenceWithCases, check_directly
-from engram_deploy.parity.encoder import ModuleReference, RecordedCall
+from engram_deploy.parity.encoder import RecordedCall
 from engram_deploy.parity.exact_graph import open_exact
 from engram_deploy.parity.references import RecordedReference, read_recording
 from engram_deploy.parity.replay import save_replay
@@ -41,6 +41,7 @@ def verify(
     revision: str | None = None,
     adapter: PathLike | None = None,
     trained_base: bool = False,
+    trust_remote_code: bool = False,
     expected: PathLike | None = None,
     text: PathLike | None = None,
     fasta: PathLike | None = None,
@@ -85,9 +86,18 @@ def verify(
             return source_check(
                 opened, checkpoint, settings, sample_rows(sample, checkpoint, length, opened)
             )
+        if source is not None:
+            from engram_deploy.checkpoints.pretrained import read_encoder
+            from engram_deploy.parity.module_check import ModuleCheck
+
+            if config is not None or adapter is not None:
+                raise InputError("--config and --adapter are for decoders.")
+            encoder = read_encoder(source, revision, trust_remote_code)
+            return ModuleCheck(opened, encoder, settings, sample).run
         if sample:
             raise InputError("--text, --fasta and --ids need a checkpoint as --source.")
-        return partial(check_directly, opened, _reference(model, source, expected), settings)
+        assert expected is not None
+        return partial(check_directly, opened, _recording(model, expected), settings)
 
     def verified(opened: Bundle) -> Report:
         check_settings(opened.manifest.options, settings)
@@ -104,14 +114,7 @@ def verify(
     return read_whole(bundle, verified, lambda report: None)
 
 
-def _reference(
-    model: Decoder | Encoder, source: "Source | None", expected: PathLike | None
-) -> ReferenceWithCases:
-    if expected is None:
-        from engram_deploy.checkpoints.live_calls import unwrapped
-
-        assert model.kind == "encoder"
-        return ModuleReference(model, unwrapped(source))
+def _recording(model: Decoder | Encoder, expected: PathLike) -> ReferenceWithCases:
     arrays = read_recording(user_path(expected))
     if model.kind == "encoder":
         return RecordedCall(model, arrays)

@@ -190,6 +190,8 @@ def profiles(manifest: Manifest, max_batch: int, max_chunk: int) -> list[Profile
     capacity = manifest.model.capacity or manifest.options.max_length
     shared = {"batch": rows, "window": (1, min(capacity, _USUAL_WINDOW), capacity)}
     prefill = shared | {"length": (1, usual, max_chunk), "wanted": (1, 1, max_chunk)}
+    if manifest.model.kind == "encoder":
+        prefill |= dict.fromkeys(["wanted", "wanted_logits"], prefill["length"])
     decode = shared | {"length": (1, 1, 1), "wanted": (1, 1, 1)}
     return [prefill, decode] if manifest.model.decodes else [prefill]
 

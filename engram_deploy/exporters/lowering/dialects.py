@@ -36,7 +36,7 @@ class Dialect:
 
 
 def dialects(options: ExportOptions) -> dict[str, Dialect]:
-    """The graphs that a decoder's bundle needs, by file name. They share one file of weights."""
+    """The graphs that a bundle needs, by file name. They share one file of weights."""
     wide = options.precision == "fp32"
     cuda = Dialect(
         "cuda",
@@ -65,9 +65,3 @@ def dialects(options: ExportOptions) -> dict[str, Dialect]:
         PORTABLE_GRAPH_FILE: replace(tensorrt, hash=int64_hash),
         CUDA_GRAPH_FILE: cuda,
     }
-
-
-def encoder_dialect(options: ExportOptions) -> Dialect:
-    """An encoder has one graph, which for ONNX Runtime must suit the CPU and CUDA alike."""
-    main = dialects(options)[GRAPH_FILE]
-    return replace(main, operators=CudaOperators) if main.runtime == "cpu" else main

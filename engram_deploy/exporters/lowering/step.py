@@ -31,8 +31,7 @@ class StepInputs:
         self._made: dict[str, ir.Value] = {}
         if capacity and (window := self.inputs.get(ports.CACHE_WINDOW)):
             # With this default, a program that gives no window reads the whole cache.
-            window.const_value = ir.tensor(np.zeros(capacity, np.int32), name=window.name)
-            graph.main.register_initializer(window)
+            graph.defaults[window] = ir.tensor(np.zeros(capacity, np.int32), name=window.name)
 
     def by_width(self, lower: Callable[[Self], Sequence[ir.Value]]) -> Sequence[ir.Value]:
         """Lowers a part twice if the graph branches: for one token a row, and for any number.
@@ -43,17 +42,13 @@ class StepInputs:
             return lower(self)
         g = self.graph
         single = self.once("single", lambda: g.op.Equal(g.size(self.ids, 1), [1]))
-        branches = {}
-        for name in "then_branch", "else_branch":
+
+        def branch(is_single: bool) -> Sequence[ir.Value]:
             inner = copy.copy(self)
-            inner.single, inner._made = name == "then_branch", {}
-            branch = branches[name] = ir.Graph([], [], nodes=[], name=name)
-            with g.inside(branch):
-                branch.outputs.extend(lower(inner))
-        node = ir.node("If", [single], branches, num_outputs=len(branch.outputs), graph=g.main)
-        for output, inner_output in zip(node.outputs, branch.outputs, strict=True):
-            output.type = inner_output.type
-        return node.outputs
+            inner.single, inner._made = is_single, {}
+            return lower(inner)
+
+        return g.choose(single, branch)
 
     @property
     def token_indices(self) -> ir.Value | None:

@@ -10,10 +10,12 @@ from engram_deploy.exporters.passes.uneven_splits import slice_uneven_splits
 from engram_deploy.models.quantization import Quantizer
 
 
-def apply_passes(graph: Graph, runtime: str, quantizer: Quantizer) -> ir.Model:
+def apply_passes(
+    graph: Graph, runtime: str, quantizer: Quantizer, wide_parameters: bool = False
+) -> ir.Model:
     quantize(graph, runtime, quantizer)
     if runtime == "cuda":
         merge_gated_products(graph)
         slice_uneven_splits(graph)
-    set_precision(graph, quantizer.options.precision)
+    set_precision(graph, quantizer.options.precision, wide_parameters)
     return graph.finish()

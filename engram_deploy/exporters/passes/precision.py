@@ -15,20 +15,21 @@ from engram_deploy.options import Precision
 
 _NARROW_OPERATORS = {
     *("MatMul", "FusedMatMul", "MatMulNBits", "Gemm"),
-    *("Attention", "GroupQueryAttention", "RotaryEmbedding"),
+    *("Attention", "MultiHeadAttention", "GroupQueryAttention", "RotaryEmbedding"),
 }
 _WIDE_OPERATORS = {
     *("RMSNormalization", "LayerNormalization", "SkipSimplifiedLayerNormalization", "EngramGate"),
-    *("Softmax", "LogSoftmax", "ReduceSum", "ReduceMean", "Pow", "Exp"),
+    *("Softmax", "LogSoftmax", "ReduceSum", "ReduceMean", "ReduceL2", "CumSum", "Pow", "Exp"),
 }
 _NARROW_ROLES = {"matrix", "head", "embedding", "table", "scales"}
 
 
-def set_precision(graph: Graph, precision: Precision) -> None:
+def set_precision(graph: Graph, precision: Precision, wide_parameters: bool = False) -> None:
+    """With `wide_parameters`, biases and the like are stored in fp32, and narrowed on loading."""
     if precision == "fp32":
         return
     graph.tidy()
-    narrowing = _Narrowing(graph, precision)
+    narrowing = _Narrowing(graph, precision, wide_parameters)
     for value, tensor in graph.streamed():
         if tensor.role in _NARROW_ROLES:
             value.const_value, value.dtype = converted(tensor, precision), narrowing.dtype
@@ -44,8 +45,10 @@ def set_precision(graph: Graph, precision: Precision) -> None:
 
 
 class _Narrowing:
-    def __init__(self, graph: Graph, precision: Precision) -> None:
+    def __init__(self, graph: Graph, precision: Precision, wide_parameters: bool) -> None:
+        self._wide_parameters = wide_parameters
         self._graph, self._precision, self.dtype = graph, precision, onnx_type(precision)
+        self._limit = float(ml_dtypes.finfo(self.dtype.numpy()).max)
         self._casts: dict[tuple[ir.Value, ir.DataType, ir.Graph], ir.Value] = {}
         self._parameters: dict[ir.Value, ir.Value] = {}
 
@@ -62,7 +65,7 @@ class _Narrowing:
     def cast(self, value: ir.Value, dtype: ir.DataType, graph: ir.Graph) -> ir.Value:
         if value.dtype == dtype:
             return value
-        if _adapts(value):
+        if _adapts(value) and not (self._wide_parameters and self._fits(value)):
             return self._narrow_parameter(value)
         if (maker := value.producer()) and maker.op_type == "Cast":
             source = maker.inputs[0]
@@ -90,6 +93,13 @@ class _Narrowing:
             if output.dtype == FLOAT:
                 output.type = ir.TensorType(dtype)
 
+    def _fits(self, value: ir.Value) -> bool:
+        tensor = value.const_value
+        assert tensor is not None
+        return isinstance(tensor, StreamedTensor) or bool(
+            np.all(abs(tensor.numpy()) <= self._limit)
+        )
+
     def _narrow_parameter(self, value: ir.Value) -> ir.Value:
         if value not in self._parameters:
             tensor = value.const_value
@@ -100,7 +110,7 @@ class _Narrowing:
                 value.name = f"{value.name}_fp32"
                 self._parameters[value] = self._graph.initializer(narrow)
             else:  # a mask's lowest fp32 number must not become infinite
-                limit, values = float(ml_dtypes.finfo(self.dtype.numpy()).max), tensor.numpy()
+                limit, values = self._limit, tensor.numpy()
                 values = np.where(np.isinf(values), values, values.clip(-limit, limit))
                 self._parameters[value] = self._graph.constant(values, self.dtype.numpy())
         return self._parameters[value]

@@ -9,27 +9,26 @@ import torch
 from pydantic import JsonValue, TypeAdapter, ValidationError
 from torch import Tensor, nn
 
-from engram_deploy.checkpoints.live_calls import call, named_example
+from engram_deploy.checkpoints.live_calls import backbone_name, call, named_example
 from engram_deploy.checkpoints.live_layers import LiveLayer
-from engram_deploy.errors import CheckpointError, ExportError, listing
+from engram_deploy.checkpoints.widening import widened
+from engram_deploy.errors import ExportError, listing
 
 _DEFAULT_CONTEXT = 2048  # for a module that states none; longer ones take too long to try
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len")
 
 
 class Example:
+    """Run it inside `in_fp32`, where a module of any type or device takes these inputs."""
+
     def __init__(self, module: nn.Module, inputs: Any) -> None:
-        for name, weight in module.named_parameters():
-            if not weight.is_cpu or (weight.is_floating_point() and weight.dtype != torch.float32):
-                raise CheckpointError(
-                    f"{name} is {weight.dtype} on {weight.device}. Tracing needs fp32 on the CPU: "
-                    "pass `module.float().cpu()`."
-                )
-        self.module = module
+        self.module, self.hidden_from = module, backbone_name(module)
         given = inputs if isinstance(inputs, tuple) else (inputs,)
         self.positional = 0 if isinstance(inputs, Mapping) else len(given)
         named = named_example(module, inputs)
-        self.tensors = {name: v.detach() for name, v in named.items() if isinstance(v, Tensor)}
+        self.tensors = {
+            name: widened(v.detach()) for name, v in named.items() if isinstance(v, Tensor)
+        }
         self.arguments = {name: v for name, v in named.items() if name not in self.tensors}
         for name, value in self.arguments.items():
             try:
@@ -58,7 +57,11 @@ class Example:
         return inputs
 
     def run(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return call(self.module, self.arguments | dict(tensors), self.positional)
+        return call(self.module, self.arguments | dict(tensors), self.positional, self.hidden_from)
+
+    def parameters(self) -> dict[str, Tensor]:
+        """A tied one has each of its names."""
+        return dict(self.module.named_parameters(remove_duplicate=False))
 
     def check_layers_run(self, layers: list[LiveLayer]) -> None:
         """A layer whose hook was never registered leaves a model that works, and is wrong."""

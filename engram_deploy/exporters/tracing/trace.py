@@ -11,6 +11,8 @@ from typing import Any, get_args
 
 import onnx_ir as ir
 import torch
+from onnxscript import optimizer
+from onnxscript.rewriter import onnx_fusions
 from torch import Tensor, nn
 
 from engram_deploy.bundle.ports import ElementType, Port, size_of
@@ -18,11 +20,12 @@ from engram_deploy.checkpoints.live_layers import LiveLayer
 from engram_deploy.errors import ExportError, InputError
 from engram_deploy.exporters.tracing.example import Example
 from engram_deploy.exporters.tracing.translations import TRANSLATIONS
+from engram_deploy.exporters.tracing.values import BATCH, LENGTH, PLACEHOLDER_DOMAIN
 
-PLACEHOLDER_DOMAIN = "engram_deploy.placeholder"
 # From 23, torch writes the Attention operator, whose masks the runtimes restrict. Later versions
 # only add types to the other operators, so the graph may be labelled with ours.
 _TRACED_OPSET = 21
+PREFIX = "module."  # of the parameters' names in the graph
 _ROWS = 3  # an example size of 1 would be frozen into the graph
 
 
@@ -31,6 +34,15 @@ class Trace:
     model: ir.Model
     outputs: tuple[Port, ...]
     longest: int | None  # set where the module's own code takes another path past this length
+
+    @property
+    def per_token(self) -> tuple[str, ...]:
+        """The outputs that have one entry for each token."""
+        return tuple(
+            port.name
+            for port in self.outputs
+            if port.shape[:2] == (BATCH, LENGTH) and all(isinstance(n, int) for n in port.shape[2:])
+        )
 
 
 class _Flat(nn.Module):
@@ -67,8 +79,11 @@ def trace(example: Example, layers: list[LiveLayer], length: int) -> Trace:
                 output_names=names,
                 opset_version=_TRACED_OPSET,
                 custom_translation_table=TRANSLATIONS,
+                optimize=False,
                 verbose=False,
             )
+            assert converted is not None
+            _simplify(converted.model, example)
     except Exception as error:
         cause = error.__cause__ or error
         reason = " ".join(str(cause).split())[:600]
@@ -76,8 +91,43 @@ def trace(example: Example, layers: list[LiveLayer], length: int) -> Trace:
             "torch.export cannot trace the module with a free batch size and length: "
             f"{type(cause).__name__}: {reason}"
         ) from error
-    assert converted is not None
     return Trace(converted.model, *_shapes(program, names))
+
+
+def _simplify(model: ir.Model, example: Example) -> None:
+    """As the exporter would, but each matrix keeps its name, by which verification finds it."""
+    symbols = {
+        str(size): axis
+        for value, name in zip(model.graph.inputs, example.tensors, strict=True)
+        for size, axis in zip(value.shape or (), example.axes(name), strict=False)
+    }
+    values = [*model.graph.inputs, *(x for node in model.graph.all_nodes() for x in node.outputs)]
+    for value in values:
+        if value.shape is not None:
+            value.shape = ir.Shape(
+                [
+                    size if isinstance(size, int) else _renamed(size.value, symbols)
+                    for size in value.shape
+                ]
+            )
+    # As inputs, they are neither folded nor merged with others that hold the same numbers.
+    names = {PREFIX + name for name, weight in example.parameters().items() if weight.dim() == 2}
+    matrices = [value for name, value in model.graph.initializers.items() if name in names]
+    tensors = [value.const_value for value in matrices]
+    for value in matrices:
+        model.graph.initializers.pop(str(value.name))
+        value.const_value = None
+    model.graph.inputs.extend(matrices)
+    optimizer.optimize_ir(model)
+    onnx_fusions.fuse(model)
+    for value, tensor in zip(matrices, tensors, strict=True):
+        model.graph.inputs.remove(value)
+        value.const_value = tensor
+        model.graph.register_initializer(value)
+
+
+def _renamed(size: str | None, symbols: dict[str, str]) -> str | None:
+    return size and re.sub(r"\w+", lambda word: symbols.get(word[0], word[0]), size)
 
 
 def element_type(name: str, tensor: Tensor) -> ElementType:
@@ -110,11 +160,11 @@ def _shapes(
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     signature = program.graph_signature
     ids: Any = values[str(signature.user_inputs[0])]
-    symbols = dict(zip(map(str, ids.shape), ("batch", "length"), strict=True))
+    symbols = dict(zip(map(str, ids.shape), (BATCH, LENGTH), strict=True))
     outputs = []
     for name, node in zip(names, signature.user_outputs, strict=True):
         tensor: Any = values[str(node)]
-        texts = [re.sub(r"\w+", lambda m: symbols.get(m[0], m[0]), str(s)) for s in tensor.shape]
+        texts = [str(_renamed(str(size), symbols)) for size in tensor.shape]
         shape = tuple(int(text) if text.isdecimal() else text for text in texts)
         try:
             for size in shape:

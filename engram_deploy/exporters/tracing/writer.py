@@ -1,169 +1,158 @@
-"""Writing a live module's bundle: its trace, with each placeholder expanded by the one lowering."""
+"""Writing a live module's bundle: one trace, and from it a graph for each runtime."""
 
-from collections.abc import Iterator
-from functools import partial
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
-import torch
+from safetensors.torch import save
+from torch import Tensor, nn
 
 from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.manifest import (
     GRAPH_FILE,
+    IMPORTANCE_FILE,
+    TABLES_FILE,
+    TOKENIZER_FILE,
     WEIGHTS_FILE,
     Encoder,
-    EncoderInput,
     ExportOptions,
+    StoredAs,
 )
-from engram_deploy.checkpoints import row_chunks
+from engram_deploy.checkpoints.checkpoint import largest_magnitude
+from engram_deploy.checkpoints.encoders import LiveEncoder
 from engram_deploy.checkpoints.live_layers import LiveLayer, find_layers
-from engram_deploy.checkpoints.preservation import preserve_state
+from engram_deploy.checkpoints.widening import in_fp32
 from engram_deploy.errors import ExportError, listing
-from engram_deploy.exporters.graph import Graph
-from engram_deploy.exporters.limits import check_tables_fit
-from engram_deploy.exporters.lowering.dialects import Dialect, encoder_dialect
-from engram_deploy.exporters.lowering.engram import EngramLowering
-from engram_deploy.exporters.lowering.limb_hash import MAX_IDS
+from engram_deploy.exporters.bundle_files import write_graph, write_host_tables, write_manifest
+from engram_deploy.exporters.calibration import measure_importance, random_ids
+from engram_deploy.exporters.limits import check_fp16_range, check_has_engram, check_tables_fit
+from engram_deploy.exporters.lowering.dialects import dialects
 from engram_deploy.exporters.passes import apply_passes
+from engram_deploy.exporters.tracing.description import describe
+from engram_deploy.exporters.tracing.encoder import EncoderLowering
 from engram_deploy.exporters.tracing.example import Example
-from engram_deploy.exporters.tracing.trace import PLACEHOLDER_DOMAIN, element_type, trace
+from engram_deploy.exporters.tracing.trace import PREFIX, Trace, trace
 from engram_deploy.exporters.weight_file import WeightFile
-from engram_deploy.exporters.weights import StreamedTensor
-from engram_deploy.exporters.writer import write_manifest
 from engram_deploy.models.quantization import Quantizer
-from engram_deploy.models.spec import TextSpec
 from engram_deploy.progress import progress
 
 _TRACED_LENGTH = 19  # a prime, which no stride or block size in the module is likely to divide
-_INLINE_BYTES = 1024  # shapes and axes must stay in the graph file, where inference reads them
-_KEEP_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 
 
 def write_traced(
-    example: Example, options: ExportOptions, exact_length: bool, folder: Path
-) -> tuple[Bundle, Encoder]:
+    source: LiveEncoder, options: ExportOptions, exact_length: bool, folder: Path
+) -> Bundle:
     """Unless `exact_length`, the context is cut down to what the module itself allows."""
-    module = example.module
-    if not (layers := find_layers(module)):
-        raise ExportError(
-            f"{type(module).__name__} holds no Engram layer. Each must be a submodule, even if it "
-            "is only called from a hook: assign it to an attribute or an nn.ModuleDict."
-        )
-    for layer in layers:
-        check_tables_fit(layer.spec, options)
-    with progress("Tracing the module"), preserve_state(module):
+    example = Example(source.module, source.example)
+    with progress("Tracing the module"), in_fp32(source.module):
+        layers, parameters = find_layers(source.module), example.parameters()
+        check_has_engram(bool(layers), options)
+        for layer in layers:
+            check_tables_fit(layer.spec, options)
         example.check_layers_run(layers)
         context = options.max_length if exact_length else min(options.max_length, example.context())
         length = max(2, min(context, max(example.length, _TRACED_LENGTH)))
         defaults = {name: example.default(name, length) for name in list(example.tensors)[1:]}
         traced = trace(example, layers, length)
-    if traced.longest is not None and traced.longest < context:
-        if exact_length:
-            raise ExportError(
-                f"max_length is {context:,}, but the module's trace holds only up to "
-                f"{traced.longest:,} tokens: past that, its code fails or takes another path."
-            )
-        context = traced.longest
-    options = options.model_copy(update={"max_length": context})
-
-    model = traced.model
-    limits = {value.name: _embedding_rows(value) for value in model.graph.inputs}
-    with (
-        progress("Writing the graph and weights") as advance,
-        WeightFile(folder / WEIGHTS_FILE, advance) as weights,
-    ):
-        graph, dialect = Graph(model, "engram/"), encoder_dialect(options)
-        _stream_weights(graph)
-        _expand(graph, layers, dialect)
-        weights.store(apply_passes(graph, dialect.runtime, Quantizer(options, {})).graph)
-    inputs: list[EncoderInput] = []
-    for value, (name, tensor) in zip(
-        list(model.graph.inputs), example.tensors.items(), strict=True
-    ):
-        shape = (*example.axes(name), *tensor.shape[len(example.axes(name)) :])
-        value.shape = ir.Shape(shape)
-        if not value.uses():  # TensorRT would refuse it
-            model.graph.inputs.remove(value)
-        inputs.append(
-            EncoderInput(
-                name=name,
-                dtype=element_type(name, tensor),
-                shape=shape,
-                limit=limits[name] or (None if inputs else _stated_vocabulary(example, layers)),
-                default=defaults.get(name),
-                example_range=(float(tensor.min()), float(tensor.max())),
-                used=bool(value.uses()),
-            )
+    options = options.model_copy(update={"max_length": _context(traced, context, exact_length)})
+    encoder = describe(source, example, traced, layers, defaults, options)
+    lowerings = {
+        name: EncoderLowering(traced, layers, dialect, options)
+        for name, dialect in dialects(options).items()
+    }
+    for lowering in lowerings.values():
+        lowering.write({PREFIX + name: tensor for name, tensor in parameters.items()})
+    main = lowerings[GRAPH_FILE]
+    if count := main.plain_layers:
+        warnings.warn(
+            f"{count} attention layers have a mask or a form other than full, padded or windowed "
+            "attention. They stay as traced, and their memory grows with the square of the length.",
+            stacklevel=4,
         )
-    for value, output in zip(model.graph.outputs, traced.outputs, strict=True):
-        value.shape = ir.Shape(output.shape)
-    if options.target == "tensorrt":
-        _check_for_tensorrt(model)
-    ir.save(model, folder / GRAPH_FILE)
-    description = Encoder(
-        module=type(module).__name__,
-        engram_layers=tuple(layer.name for layer in layers),
-        inputs=tuple(inputs),
-        arguments=example.arguments,
-        positional=example.positional,
-        outputs=traced.outputs,
-    )
-    bundle = write_manifest(
-        folder, options, description, TextSpec(), {weights.name: weights.record()}
-    )
-    return bundle, description
+    matrices = {name.removeprefix(PREFIX): stored for name, stored in main.stored.items()}
+    matrices |= {n: StoredAs(role="matrix") for layer in layers for n in layer.matrices.values()}
+    _check_range({name: parameters[name] for name in matrices}, layers, options)
+    main.graph.tidy()
+    used = {value.name for value in main.graph.main.inputs if value.uses()}
+    inputs = tuple(port.model_copy(update={"used": port.name in used}) for port in encoder.inputs)
+    encoder = encoder.model_copy(update={"inputs": inputs, "matrices": matrices})
+
+    importance = _importance(example, encoder, options.max_length) if options.weights else {}
+    if importance:
+        (folder / IMPORTANCE_FILE).write_bytes(save(importance))
+    if tokenizer := source.text.tokenizer:
+        (folder / TOKENIZER_FILE).write_bytes(tokenizer)
+    quantizer, records = Quantizer(options, _as_in_graph(importance, layers)), {}
+    with progress("Writing the graph and weights") as advance:
+        with WeightFile(folder / WEIGHTS_FILE, advance) as weights:
+            for name, lowering in lowerings.items():
+                runtime = lowering.dialect.runtime
+                model = apply_passes(lowering.graph, runtime, quantizer, wide_parameters=True)
+                _declare_ports(model, encoder)
+                if runtime == "tensorrt" and name == GRAPH_FILE:
+                    _check_for_tensorrt(model)
+                write_graph(model, folder / name, weights)
+        records[WEIGHTS_FILE] = weights.record()
+        if encoder.engram:
+            tables = (layer.table for layer in layers)
+            records[TABLES_FILE] = write_host_tables(folder, tables, quantizer, advance)
+    return write_manifest(folder, options, encoder, source.text.spec, records)
 
 
-def _stream_weights(graph: Graph) -> None:
-    graph.tidy()  # drops the Engram layers' own weights, which the lowering writes
-    for name, value in graph.main.initializers.items():
-        if (tensor := value.const_value) is not None and tensor.nbytes > _INLINE_BYTES:
-            chunks = partial(_chunks, tensor)
-            value.const_value = StreamedTensor(name, tensor.dtype, tensor.shape.numpy(), chunks)
+def _context(traced: Trace, context: int, is_exact: bool) -> int:
+    if traced.longest is None or traced.longest >= context:
+        return context
+    if is_exact:
+        raise ExportError(
+            f"max_length is {context:,}, but the module's trace holds only up to "
+            f"{traced.longest:,} tokens: past that, its code fails or takes another path."
+        )
+    return traced.longest
 
 
-def _chunks(tensor: ir.TensorProtocol) -> Iterator[torch.Tensor]:
-    return row_chunks(torch.from_numpy(np.require(tensor.numpy(), requirements=["C", "W"])))
+def _check_range(
+    matrices: Mapping[str, Tensor], layers: list[LiveLayer], options: ExportOptions
+) -> None:
+    narrowed = dict(matrices) if options.precision == "fp16" else {}
+    if options.table_type == "fp16":
+        narrowed |= {f"the table of {layer.name}": layer.table for layer in layers}
+    check_fp16_range({name: largest_magnitude(name, t.detach()) for name, t in narrowed.items()})
 
 
-def _expand(g: Graph, layers: list[LiveLayer], dialect: Dialect) -> None:
-    for node in [node for node in g.main.all_nodes() if node.domain == PLACEHOLDER_DOMAIN]:
-        index, (hidden, ids) = node.attributes["index"].as_int(), node.inputs
-        assert hidden is not None and ids is not None
-        layer, spec = layers[index], layers[index].spec
-        with g.replacing(node) as result, g.scope(f"engram/{index}"):
-            with g.scope("hash"):
-                # CUDA has no Pad kernel for int64.
-                start = g.constant(np.full((1, spec.span - 1), spec.pad_id))
-                rows = g.op.Concat(g.size(ids, 0), [1], axis=0)
-                padded = (
-                    g.op.Concat(g.op.Expand(start, rows), ids, axis=1) if spec.span > 1 else ids
-                )
-                # The module may hash other ids than it was given, so the vocabulary is no bound.
-                hashed = dialect.hash(g, spec, MAX_IDS, padded, g.arange(g.size(ids, 1)))
-            lowering = EngramLowering(dialect.operators(g), spec, layer.dim, layer.tensors)
-            result.append(lowering.delta(index, hidden, lowering.memory(index, hashed)))
-    g.model.opset_imports.pop(PLACEHOLDER_DOMAIN, None)
+def _importance(example: Example, encoder: Encoder, max_length: int) -> dict[str, Tensor]:
+    """By the names of the module's weights."""
+    ids = random_ids(encoder.vocab_size, max_length)
+    inputs, first = example.resized(*ids.shape), encoder.inputs[0].name
+    inputs[first] = ids.to(inputs[first].dtype)
+    module = example.module
+    with progress("Measuring activations"), in_fp32(module):
+        owners = {id(m.weight): m for m in module.modules() if isinstance(m, nn.Linear)}
+        found = {name: owners.get(id(module.get_parameter(name))) for name in encoder.matrices}
+        dense = {name: layer for name, layer in found.items() if layer is not None}
+        return measure_importance(dense, lambda: example.run(inputs))
 
 
-def _embedding_rows(value: ir.Value) -> int | None:
-    """The fewest rows among the tables that `value` indexes."""
-    sizes = []
-    for node, slot in value.uses():
-        table = node.inputs[0]
-        if node.op_type in _KEEP_VALUES and slot == 0:
-            sizes.append(_embedding_rows(node.outputs[0]))
-        elif node.op_type == "Gather" and table and table.const_value is not None:
-            sizes.append(table.const_value.shape.numpy()[node.attributes.get_int("axis", 0)])
-    return min(filter(None, sizes), default=None)
+def _as_in_graph(importance: Mapping[str, Tensor], layers: list[LiveLayer]) -> dict[str, Tensor]:
+    names = {PREFIX + name: name for name in importance}
+    for layer in layers:
+        names |= layer.matrices
+    return {ours: importance[theirs] for ours, theirs in names.items() if theirs in importance}
 
 
-def _stated_vocabulary(example: Example, layers: list[LiveLayer]) -> int:
-    """For ids that reach no embedding directly. Too low a bound refuses ids, and misreads none."""
-    configs = [getattr(example.module, "config", None), getattr(layers[0].module, "cfg", None)]
-    stated = next((c.vocab_size for c in configs if c and hasattr(c, "vocab_size")), 0)
-    return max(stated, int(next(iter(example.tensors.values())).max()) + 1)
+def _declare_ports(model: ir.Model, encoder: Encoder) -> None:
+    ports = encoder.ports(GRAPH_FILE)
+    inputs = {port.name: port for port in ports.inputs}
+    for value in list(model.graph.inputs):
+        if value.name in inputs:
+            value.shape = ir.Shape(inputs[value.name].shape)
+        else:  # TensorRT would refuse an input that nothing reads
+            model.graph.inputs.remove(value)
+    for value, port in zip(model.graph.outputs, ports.outputs, strict=True):
+        shape = list(port.shape)
+        if port.name in encoder.picked:  # fewer than were asked for, if the row is shorter
+            shape[1] = f"given_{shape[1]}"
+        value.shape = ir.Shape(shape)
 
 
 def _check_for_tensorrt(model: ir.Model) -> None:

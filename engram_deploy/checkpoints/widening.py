@@ -1,6 +1,6 @@
 """Running the user's own module, whatever its type and device, and leaving it as it was."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,14 +23,24 @@ def storage_of(module: nn.Module) -> tuple[torch.dtype, torch.device]:
 
 
 @contextmanager
-def running(module: nn.Module, spec: ModelSpec | None = None, widen: bool = True) -> Iterator[None]:
+def in_fp32(
+    module: nn.Module,
+    spec: ModelSpec | None = None,
+    widen: bool = True,
+    replaced: Mapping[str, Tensor] | None = None,
+) -> Iterator[None]:
     """Within the block, `module` has fp32 copies of its tensors on the CPU, unless not to `widen`.
 
     Weights widen exactly. Rotary tables that `.half()` has rounded would not, so where one is the
-    rounding of the table that `spec` describes, that table takes its place.
+    rounding of the table that `spec` describes, that table takes its place. `replaced` gives
+    other values for some parameters, by name.
     """
     with preserve_state(module), reporting_memory():
-        copies: dict[int, Tensor] = {}  # so that tied weights stay one
+        # By identity, so that tied weights stay one.
+        copies: dict[int, Tensor] = {
+            id(module.get_parameter(name)): nn.Parameter(values, False)
+            for name, values in (replaced or {}).items()
+        }
         for child in module.modules():
             holders: Sequence[dict[str, Any]] = child._parameters, child._buffers, vars(child)
             for holder in holders:
@@ -40,6 +50,10 @@ def running(module: nn.Module, spec: ModelSpec | None = None, widen: bool = True
                             copies[id(tensor)] = _copy(tensor, spec, widen)
                         holder[name] = copies[id(tensor)]
         yield
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
 
 
 def _copy(tensor: Tensor, spec: ModelSpec | None, widen: bool) -> Tensor:
@@ -52,7 +66,7 @@ def _copy(tensor: Tensor, spec: ModelSpec | None, widen: bool) -> Tensor:
                 return table.view_as(tensor).to("cpu" if widen else tensor.device)
     if not widen:
         return tensor
-    result = tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
+    result = widened(tensor)
     return nn.Parameter(result, False) if is_weight and result is not tensor else result
 
 

@@ -1,0 +1,200 @@
+"""Finding attention in a trace, and putting one placeholder node in the place of each."""
+
+import math
+from dataclasses import dataclass
+from functools import cache, reduce
+
+import onnx_ir as ir
+
+from engram_deploy.exporters.graph import FLOAT, Graph
+from engram_deploy.exporters.lowering.encoder_attention import Pattern
+from engram_deploy.exporters.tracing.masks import ABSORBS, HIDES, Mask, MaskReader, UnknownMask
+from engram_deploy.exporters.tracing.rotary import find_rotation
+from engram_deploy.exporters.tracing.values import (
+    BATCH,
+    PLACEHOLDER_DOMAIN,
+    Size,
+    hiding,
+    made_by,
+    operands,
+    permutation,
+    scalar,
+    sizes,
+    with_scalar,
+)
+
+PATTERN = "pattern"  # in a placeholder's `meta`
+_SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
+
+# A boolean, whether it is true for the scores that stay, and what the others become. Or a term.
+_Masking = tuple[ir.Value, bool, float] | tuple[ir.Value]
+
+
+@dataclass(frozen=True)
+class _Scores:
+    queries: ir.Value  # [B, heads, T, size]
+    keys: ir.Value  # [B, heads, size, S]
+    scale: float = 1
+    maskings: tuple[_Masking, ...] = ()
+
+
+def recognize_attention(graph: Graph) -> int:
+    """Returns how many attention layers keep their plain form, with a full matrix of scores."""
+    recognizer = _Recognizer(graph)
+    for node in [node for node in graph.main if _weighs_tokens(node)]:
+        recognizer.replace(node)
+    graph.tidy()
+    return sum(map(_weighs_tokens, graph.main))
+
+
+def _weighs_tokens(node: ir.Node) -> bool:
+    shape = sizes(node.outputs[0])
+    if node.op_type != "Softmax" or node.attributes.get_int("axis", -1) not in (-1, len(shape) - 1):
+        return False
+    return len(shape) > 2 and all(isinstance(size, str) for size in shape[-2:])
+
+
+class _Recognizer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.op = graph, graph.op
+        # Layers share their masks and their angles.
+        self._read_mask, self._angles = cache(self._read_mask_once), cache(self._angles_once)
+
+    def replace(self, softmax: ir.Node) -> None:
+        if (scores := _scores(operands(softmax)[0])) is None:
+            return
+        if (product := _weighted_sum(softmax.outputs[0], scores)) is None:
+            return
+        values = operands(product)[1]
+        q, k, v = map(sizes, (scores.queries, scores.keys, values))
+        if not len(q) == len(k) == len(v) == 4 or not q[:2] == k[:2] == v[:2] or None in (*q, *v):
+            return
+        if not all(isinstance(size, int) for size in (q[1], q[3], v[3])):
+            return
+        try:
+            mask, inputs = self._read_mask(scores.maskings)
+            pattern = _pattern(mask, scores.scale, q, v)
+        except UnknownMask:
+            return
+        with self.graph.replacing(product) as result:
+            parts = scores.queries, self._transposed(scores.keys, [0, 1, 3, 2]), values
+            flat = map(self._tokens_first, parts)
+            mixed = self.graph.custom(f"{PLACEHOLDER_DOMAIN}.Attention", *flat, *inputs)
+            mixed.shape = ir.Shape([q[0], q[2], pattern.heads * pattern.value_size])
+            mixed.producer().meta[PATTERN] = pattern
+            by_head = self._reshaped(mixed, pattern.heads, pattern.value_size)
+            result.append(self._transposed(by_head, _SWAP_HEADS_AND_TOKENS))
+
+    def _read_mask_once(self, maskings: tuple[_Masking, ...]) -> tuple[Mask, list[ir.Value | None]]:
+        """With the keys' bias and the queries' marks, each `[B or 1, T]` or None."""
+        reader = MaskReader(self.graph)
+        for index, masking in enumerate(maskings):
+            if len(masking) == 1:
+                reader.mask.sums += index > 0
+                reader.add(*masking)
+            else:  # it replaces the score, and so absorbs it whatever its size
+                reader.hide(*masking[:2], min(masking[2], ABSORBS))
+        mask = reader.mask
+        parts = (self.op.Add, mask.key_biases), (self.op.And, mask.queries)
+        return mask, [reduce(join, terms) if terms else None for join, terms in parts]
+
+    def _tokens_first(self, x: ir.Value) -> ir.Value:
+        """`[B, heads, T, size]` as `[B, T, heads * size]`, the layout that it was made in."""
+        batch, heads, length, size = sizes(x)
+        assert isinstance(heads, int) and isinstance(size, int)
+        if batch == BATCH and (rotation := find_rotation(x)):
+            inner, *tables = rotation
+            if all(
+                sizes(t)[-2:] == (length, size) and sizes(t)[-3:-2] in ((), (1,)) for t in tables
+            ):
+                flat = self._tokens_first(inner)
+                angles = (self._angles(table) for table in tables)
+                rotated = self.op.RotaryEmbedding(flat, *angles, num_heads=heads)
+                rotated.shape = flat.shape
+                return rotated
+        return self._reshaped(self._transposed(x, _SWAP_HEADS_AND_TOKENS), heads * size)
+
+    def _angles_once(self, table: ir.Value) -> ir.Value:
+        """`[B or 1, 1, T, size]` cosines or sines as `[B, T, size / 2]`."""
+        op, (*_, length, size) = self.op, sizes(table)
+        assert isinstance(size, int)
+        rows = self.graph.size(self.graph.main.inputs[0], 0)
+        shape = op.Concat([-1], op.Shape(table, start=-2, end=-1), [size // 2], axis=0)
+        half = op.Reshape(op.Slice(table, [0], [size // 2], [-1]), shape)
+        angles = op.Expand(half, op.Concat(rows, [1, 1], axis=0))
+        angles.shape = ir.Shape([BATCH, length, size // 2])
+        return angles
+
+    def _transposed(self, x: ir.Value, order: list[int]) -> ir.Value:
+        if node := made_by(x, "Transpose"):
+            earlier = permutation(node)
+            x, order = operands(node)[0], [earlier[axis] for axis in order]
+        if order == sorted(order):
+            return x
+        result = self.op.Transpose(x, perm=order)
+        result.shape = ir.Shape([sizes(x)[axis] for axis in order])
+        return result
+
+    def _reshaped(self, x: ir.Value, *last: int) -> ir.Value:
+        result = self.op.Reshape(x, [0, 0, *last])
+        result.shape = ir.Shape([*sizes(x)[:2], *last])
+        return result
+
+
+def _scores(value: ir.Value) -> _Scores | None:
+    """Follows what a softmax reads back to a product, through masks and then a scale."""
+    node = value.producer()
+    if node is None or value.dtype != FLOAT:
+        return None
+    parts = operands(node)
+    if node.op_type == "MatMul":
+        return _Scores(parts[0], parts[1])
+    if node.op_type in ("Cast", "Identity"):
+        return _scores(parts[0])
+    scaled = with_scalar(node) if node.op_type == "Mul" else None
+    if node.op_type == "Div" and (divisor := scalar(parts[1])):
+        scaled = parts[0], 1 / divisor
+    if scaled and scaled[1] > 0 and (inner := _scores(scaled[0])) and not inner.maskings:
+        return _Scores(inner.queries, inner.keys, inner.scale * scaled[1])
+    choices: list[tuple[ir.Value, _Masking]] = []
+    if node.op_type == "Add":
+        choices = [(parts[0], (parts[1],)), (parts[1], (parts[0],))]
+    elif found := hiding(node, HIDES):
+        choices = [(found[3], found[:3])]
+    for kept, masking in choices:
+        if sizes(kept) == sizes(value) and (inner := _scores(kept)):
+            return _Scores(inner.queries, inner.keys, inner.scale, (*inner.maskings, masking))
+    return None
+
+
+def _weighted_sum(weights: ir.Value, scores: _Scores) -> ir.Node | None:
+    """The product that reads the softmax. Hidden keys' weights may be set to zero before it."""
+    for node, slot in weights.uses():
+        if node.op_type == "MatMul" and slot == 0:
+            return node
+        if node.op_type in ("Cast", "Identity") and node.outputs[0].dtype == FLOAT:
+            return _weighted_sum(node.outputs[0], scores)
+        if node.op_type == "Where" and slot == 1 and scalar(node.inputs[2]) == 0:
+            visible, finite = node.inputs[0], made_by(node.inputs[0], "Greater")
+            same: tuple[object, ...] = (visible, True, -math.inf)
+            if finite and scalar(finite.inputs[1]) == -math.inf:
+                same = (finite.inputs[0],)
+            if scores.maskings == (same,):
+                return _weighted_sum(node.outputs[0], scores)
+    return None
+
+
+def _pattern(mask: Mask, scale: float, q: tuple[Size, ...], v: tuple[Size, ...]) -> Pattern:
+    windowed = (mask.left, mask.right) != (math.inf, math.inf)
+    if windowed and not (q[2] == v[2] and 0 <= mask.left < math.inf and 0 <= mask.right < math.inf):
+        raise UnknownMask
+    # A query whose every score is minus infinity gives zeros, where it does not give NaN.
+    averages = -math.inf not in mask.fills
+    if not averages and max(mask.fills) > -math.inf and (mask.key_biases or mask.queries):
+        raise UnknownMask
+    is_uneven = mask.sums or max(mask.fills, default=ABSORBS) > ABSORBS
+    if averages and is_uneven and (mask.queries or (windowed and mask.key_biases)):
+        raise UnknownMask  # such a query would prefer some hidden keys to others
+    heads, key_size, value_size = (int(size or 0) for size in (q[1], q[3], v[3]))
+    window = (int(mask.left), int(mask.right)) if windowed else None
+    return Pattern(heads, key_size, value_size, scale, window, averages)

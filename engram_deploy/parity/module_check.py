@@ -1,0 +1,144 @@
+"""Checking an encoder's bundle against its live module.
+
+A bundle that rounds is checked in steps, as a decoder's is: the module with the stored numbers
+equals each graph in exact arithmetic; the backend is as close to that as rounding allows; and the
+rounding keeps within its budget.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from engram_deploy.bundle import Bundle
+from engram_deploy.bundle.manifest import Encoder
+from engram_deploy.bundle.ports import LOGITS
+from engram_deploy.checkpoints.encoders import LiveEncoder
+from engram_deploy.parity.cases import Case, Extent
+from engram_deploy.parity.checks import (
+    Noise,
+    Run,
+    Settings,
+    compare_exactly,
+    compare_within,
+    reference_errors,
+    run_bundle,
+    run_reference,
+)
+from engram_deploy.parity.cost import loss_for
+from engram_deploy.parity.descriptions import encoder_differences
+from engram_deploy.parity.encoder import ModuleReference
+from engram_deploy.parity.exact_graph import open_exact
+from engram_deploy.parity.graph_check import check_exact_graph, graph_noise, other_graph
+from engram_deploy.parity.report import CaseResult, Findings, Loss
+from engram_deploy.parity.samples import Sample
+from engram_deploy.parity.stored_module import StoredModule
+from engram_deploy.parity.tolerances import Tolerance
+from engram_deploy.runtimes import Model
+from engram_deploy.runtimes.text import make_codec, open_codec
+
+_SHORT = 256  # tokens in a case that is also run on the graph that the backend does not use
+_MASKED_SHARE = 0.15
+_RANDOM_ROWS, _RANDOM_LENGTH = 32, 64
+
+
+class ModuleCheck:
+    def __init__(
+        self, bundle: Bundle, source: LiveEncoder, settings: Settings, sample: Sample
+    ) -> None:
+        encoder = bundle.manifest.model
+        assert isinstance(encoder, Encoder)
+        self._bundle, self._encoder, self._settings = bundle, encoder, settings
+        self._options, self._problems = bundle.manifest.options, encoder_differences(bundle, source)
+        self._truth = self._reference = ModuleReference(encoder, source.module)
+        if self._options.rounds:
+            self._stored = StoredModule(source.module, bundle, encoder)
+            self._reference = ModuleReference(encoder, source.module, self._stored.rounded)
+        self._source = source
+        codec = make_codec(source.text.spec, source.text.tokenizer, False) or open_codec(bundle)
+        self._sample = sample.framed_rows(codec, encoder.vocab_size, self._options.max_length)
+
+    def run(self, model: Model) -> Findings:
+        """`model` is the bundle on its backend or, with none, its graph in exact arithmetic."""
+        options, reference = self._options, self._reference
+        extent = Extent.of(model, self._settings.check_length)
+        sampled = self._cases("your sample", self._sample, extent)
+        drawn = reference.cases(extent)
+        cases = drawn + sampled
+        found = Findings(reference, reference.name, cases, problems=self._problems)
+        expected = run_reference(reference.outputs, cases, "Running the module")
+        actual = run_bundle(model, cases, "Running the bundle")
+        int8 = options.rounds_inputs and model.backend == "cpu"
+        is_exact_graph = options.precision == "bf16" and model.backend == "cpu"  # it has no kernels
+        if is_exact_graph or (options.precision == "fp32" and not int8):
+            found.cases, found.tolerance = compare_exactly(reference, expected, actual)
+        else:
+            found.cases = self._check_graph(model.graph_name, expected, cases, "exact")
+            results, found.tolerance = compare_within(
+                self._noise(model.graph_name, found, expected, int8), expected, actual
+            )
+            found.cases += results
+        if graph := other_graph(self._bundle, model.graph_name):
+            few = [case for case in drawn if len(case.rows[0]) <= _SHORT]
+            found.cases += self._check_graph(graph, expected, few, graph)
+        if options.rounds:
+            found.loss = self._cost(model, sampled, actual, extent)
+        return found
+
+    def _cases(self, name: str, rows: Sequence[np.ndarray], extent: Extent) -> list[Case]:
+        """Rows of one length run together. A masked model is judged where it must predict."""
+        rng, mask_id = np.random.default_rng(0), self._encoder.head.mask_id
+        cases: list[Case] = []
+        for length in dict.fromkeys(min(len(ids), extent.length) for ids in rows):
+            alike = [ids[:length] for ids in rows if min(len(ids), extent.length) == length]
+            for start in range(0, len(alike), extent.rows):
+                ids = np.array(alike[start : start + extent.rows])
+                masked = rng.random(ids.shape) < _MASKED_SHARE * (mask_id is not None)
+                masked[:, length // 2] = mask_id is not None
+                ids[masked] = mask_id or 0
+                label = f"{name}, part {len(cases) + 1}" if cases else name
+                cases.append(self._reference.case_of(label, ids, masked if masked.any() else None))
+        return cases
+
+    def _check_graph(
+        self, graph: str, expected: Run, cases: list[Case], label: str
+    ) -> list[CaseResult]:
+        threads, problems = self._settings.threads, self._problems
+        results = check_exact_graph(
+            self._bundle, graph, threads, self._reference, expected, cases, problems
+        )
+        return [result.labelled(label) for result in results]
+
+    def _noise(self, graph: str, found: Findings, expected: Run, int8_inputs: bool) -> Noise:
+        open_graph = partial(open_exact, self._bundle, graph, self._settings.threads)
+
+        def with_int8_inputs(case: Case, draw: int) -> dict[str, np.ndarray]:
+            rounded = partial(self._stored.rounded, draw)
+            return ModuleReference(self._encoder, self._source.module, rounded).outputs(case)
+
+        sources: list[Noise] = [partial(reference_errors, expected, with_int8_inputs)] * int8_inputs
+        sources += [graph_noise(open_graph, found, expected)] * (self._options.precision != "fp32")
+
+        def errors(cases: Sequence[Case], draw: int) -> list[Tolerance]:
+            return [error for source in sources for error in source(cases, draw)]
+
+        return errors
+
+    def _cost(self, model: Model, cases: list[Case], actual: Run, extent: Extent) -> Loss | None:
+        sample = "your sample" if cases else "random ids"
+        if not cases:
+            size = _RANDOM_ROWS, _RANDOM_LENGTH
+            rows = np.random.default_rng(0).integers(self._encoder.vocab_size, size=size)
+            cases = self._cases(sample, list(rows), extent)
+            actual = run_bundle(model, cases, "Measuring the rounding")
+        expected = run_reference(self._truth.outputs, cases, "Running the source")
+        floats = [port.name for port in self._encoder.outputs if port.dtype == "float32"]
+        name = LOGITS if LOGITS in floats else next(iter(floats), None)
+        if name is None or any(name not in actual.of(case) for case in cases):
+            self._problems.append("The rounding could not be measured: there is no finite output.")
+            return None
+        true, found = (
+            np.concatenate([run.of(case)[name] for case in cases]) for run in (expected, actual)
+        )
+        measure = loss_for(self._encoder.head, name, true)
+        return measure(true, found, sample, self._options, self._settings)
