@@ -9,8 +9,8 @@ from engram_deploy.bundle.manifest import ExportOptions, Head
 from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.errors import InputError, field_problems
 from engram_deploy.parity.cases import at_once
-from engram_deploy.parity.checks import Settings
-from engram_deploy.parity.comparison import blocks, judge, log_softmax
+from engram_deploy.parity.checks import Run, Settings, compare
+from engram_deploy.parity.comparison import blocks, log_softmax
 from engram_deploy.parity.report import Budget, CaseResult, Loss
 from engram_deploy.parity.tolerances import ANY_FINITE
 
@@ -77,7 +77,9 @@ def _class_loss(
     true: np.ndarray, found: np.ndarray, sample: str, options: ExportOptions, settings: Settings
 ) -> Loss | None:
     case = at_once(sample, [np.zeros(len(true))])
-    result = judge(case, {LOGITS: true}, {LOGITS: found}, ANY_FINITE, None)
+    (result,) = compare(
+        Run([case], [{LOGITS: true}], {}), Run([case], [{LOGITS: found}], {}), ANY_FINITE
+    )
     gain = context_gain(true)
     budget = budget_for(options, settings.max_kl, settings.min_top1, gain)
     return loss_of(result, sample, gain, budget)

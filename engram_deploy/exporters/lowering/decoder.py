@@ -80,7 +80,8 @@ class DecoderLowering:
                 with g.scope(f"engrams.{layer}"), g.precision(self.stream):
                     h = h if delta is None else g.op.Add(h, delta)
                     gain = self.gains.get(f"engrams.{layer}", 1)
-                    delta = engram.delta(layer, h, memories[layer], self.factor, gain)
+                    projected = engram.project(layer, memories[layer])
+                    delta = engram.delta(layer, h, projected, self.factor, gain)
             with g.scope(prefix := f"layers.{layer}"):
                 h, x = self._add_norm(h, delta, f"{prefix}.norm1")
                 delta = self.attention.project(layer, self.attention.mix(layer, x))

@@ -1,7 +1,7 @@
 """The one lowering of an Engram layer, for every dialect."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import onnx_ir as ir
@@ -39,26 +39,34 @@ class EngramLowering:
         values = g.op.Gather(g.weight(name, self.tensors[name], "table"), rows)
         return g.op.Reshape(values, [0, 0, -1])
 
+    def key_value_weight(self, layer: int) -> Tensor:
+        return torch.cat(
+            [self.tensors[f"engrams.{layer}.{n}_proj.weight"] for n in ("key", "value")]
+        )
+
+    def project(self, layer: int, memory: ir.Value) -> ir.Value:
+        """The keys and the value side by side: `[B, T, channels + dim]`."""
+        weight = Weight(
+            f"engrams.{layer}.key_value_proj.weight",
+            "matrix",
+            (self.channels + self.dim, self.spec.heads * self.spec.d_mem),
+            partial(self.key_value_weight, layer),
+            transposed=True,
+            measured_as=f"engrams.{layer}.key_proj.weight",
+        )
+        return self.ops.multiply(memory, weight)
+
     def delta(
-        self, layer: int, hidden: ir.Value, memory: ir.Value, factor: float = 1, gain: float = 1
+        self, layer: int, hidden: ir.Value, projected: ir.Value, factor: float = 1, gain: float = 1
     ) -> ir.Value:
         """What the layer adds to `hidden`, `[B, T, dim]`. Both are `factor` times their true size.
 
         All but the dense layers is fp32 in every bundle, since the gate is singular at 0.
-        The key and value weights are `gain` times smaller than the true ones.
+        The keys and the value in `projected` are `gain` times smaller than the true ones.
         """
         g, ops, prefix = self.graph, self.ops, f"engrams.{layer}"
         with g.precision("full"):
-            names = [f"{prefix}.{part}_proj.weight" for part in ("key", "value")]
-            weight = Weight(
-                f"{prefix}.key_value_proj.weight",
-                "matrix",
-                (self.channels + self.dim, self.spec.heads * self.spec.d_mem),
-                lambda: torch.cat([self.tensors[name] for name in names]),
-                transposed=True,
-                measured_as=names[0],
-            )
-            projected = self._times(ops.multiply(memory, weight), gain)
+            projected = self._times(projected, gain)
             keys, value = g.split(projected, [self.channels, self.dim], axis=2)
             query = g.op.Unsqueeze(self._times(hidden, 1 / factor), [2])
             scales = self._scale(f"{prefix}.norm_k"), self._scale(f"{prefix}.norm_q")

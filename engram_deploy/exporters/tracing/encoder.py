@@ -15,8 +15,10 @@ from engram_deploy.exporters.graph import FLOAT, PRECISION, Graph
 from engram_deploy.exporters.lowering.dialects import Dialect
 from engram_deploy.exporters.lowering.encoder_attention import EncoderAttention, Tokens
 from engram_deploy.exporters.lowering.engram import EngramLowering
+from engram_deploy.exporters.lowering.folded_engram import choose_folding
 from engram_deploy.exporters.lowering.limb_hash import MAX_IDS
 from engram_deploy.exporters.tracing.attention import PATTERN, recognize_attention
+from engram_deploy.exporters.tracing.first_products import tabulate_first_products
 from engram_deploy.exporters.tracing.parameters import assign_roles
 from engram_deploy.exporters.tracing.positions import POSITIONS, pick_positions
 from engram_deploy.exporters.tracing.trace import Trace
@@ -33,10 +35,20 @@ from engram_deploy.exporters.tracing.values import (
 
 class EncoderLowering:
     def __init__(
-        self, traced: Trace, layers: list[LiveLayer], dialect: Dialect, options: ExportOptions
+        self,
+        traced: Trace,
+        layers: list[LiveLayer],
+        dialect: Dialect,
+        options: ExportOptions,
+        vocab_size: int,
     ) -> None:
         self.graph = Graph(traced.model.clone(), "engram/")
         self._traced, self._layers, self.dialect, self._options = traced, layers, dialect, options
+        # Tables of products are measured only on a CPU, and would be rounded unlike their factors.
+        self._tabulates, self._vocab_size = (
+            dialect.runtime == "cpu" and not options.rounds,
+            vocab_size,
+        )
         self._positions: dict[Size, ir.Value] = {}
         self._host_rows = cache(self._host_rows_once)
 
@@ -45,6 +57,8 @@ class EncoderLowering:
         g, options = self.graph, self._options
         self.plain_layers = recognize_attention(g)
         self.stored = assign_roles(g, parameters)
+        if self._tabulates:
+            tabulate_first_products(g)
         _keep_positions_wide(g, set(self.stored))
         pick_positions(g, self._traced.per_token, options.max_length)
         attention = EncoderAttention(g, self.dialect.runtime, options.precision)
@@ -80,16 +94,28 @@ class EncoderLowering:
         lowering = EngramLowering(self.dialect.operators(g), spec, layer.dim, layer.tensors)
         with g.scope(f"engram/{index}"):
             if self._options.tables_on == "host":
-                self._check_are_the_input(ids, layer)
-                return lowering.delta(index, hidden, self._host_rows()[index])
+                if not self._is_the_input(ids):
+                    raise ExportError(
+                        f"{layer.name} hashes other ids than the module is given, and with "
+                        "--tables-on host the runtime hashes those. Keep the tables on the device."
+                    )
+                return lowering.delta(
+                    index, hidden, lowering.project(index, self._host_rows()[index])
+                )
             with g.scope("hash"):
-                if (count := spec.span - 1) > 0:  # CUDA has no Pad kernel for int64
-                    start = g.constant(np.full((1, count), spec.pad_id))
+                padded, indices = ids, g.arange(g.size(ids, 1))
+                if spec.span > 1:  # CUDA has no Pad kernel for int64
+                    start = g.constant(np.full((1, spec.span - 1), spec.pad_id))
                     start = g.op.Expand(start, g.op.Concat(g.size(ids, 0), [1], axis=0))
-                padded = g.op.Concat(start, ids, axis=1) if count else ids
+                    padded = g.op.Concat(start, ids, axis=1)
                 # The module may hash other ids than it was given, so the vocabulary is no bound.
-                hashed = self.dialect.hash(g, spec, MAX_IDS, padded, g.arange(g.size(ids, 1)))
-            return lowering.delta(index, hidden, lowering.memory(index, hashed))
+                rows = self.dialect.hash(g, spec, MAX_IDS, padded, indices)
+            may_fold = self._tabulates and self._is_the_input(ids)
+            if may_fold and (folding := choose_folding(lowering, index, self._vocab_size)):
+                return lowering.delta(index, hidden, folding.project(padded, indices, rows))
+            return lowering.delta(
+                index, hidden, lowering.project(index, lowering.memory(index, rows))
+            )
 
     def _host_rows_once(self) -> list[ir.Value]:
         g, widths = self.graph, [layer.spec.heads * layer.spec.d_mem for layer in self._layers]
@@ -97,14 +123,10 @@ class EncoderLowering:
         with g.precision("half"):
             return list(g.split(rows, widths, axis=2))
 
-    def _check_are_the_input(self, ids: ir.Value, layer: LiveLayer) -> None:
+    def _is_the_input(self, ids: ir.Value) -> bool:
         while node := made_by(ids, "Cast", "Identity"):
             ids = operands(node)[0]
-        if ids is not self.graph.main.inputs[0]:
-            raise ExportError(
-                f"{layer.name} hashes other ids than the module is given, and with --tables-on "
-                "host the runtime hashes those. Keep the tables on the device."
-            )
+        return ids is self.graph.main.inputs[0]
 
 
 def _keep_positions_wide(graph: Graph, matrices: set[str]) -> None:

@@ -58,7 +58,7 @@ def write_traced(
     options = options.model_copy(update={"max_length": _context(traced, context, exact_length)})
     encoder = describe(source, example, traced, layers, defaults, options)
     lowerings = {
-        name: EncoderLowering(traced, layers, dialect, options)
+        name: EncoderLowering(traced, layers, dialect, options, encoder.vocab_size)
         for name, dialect in dialects(options).items()
     }
     for lowering in lowerings.values():
