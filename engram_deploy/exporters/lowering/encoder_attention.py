@@ -1,5 +1,6 @@
 """An encoder's attention, full or windowed and with or without padding, in linear memory."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,7 +11,7 @@ from engram_deploy.exporters.graph import FLOAT, Graph
 from engram_deploy.options import Precision
 
 _HEAD_MULTIPLE = 16  # a GPU's fused kernels refuse other head sizes
-_SMALLEST_BLOCK = 32
+_SMALLEST_BLOCK, _CPU_GROUPS = 32, 4
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class EncoderAttention:
         self._hidden = -3e4 if precision == "fp16" else -1e9  # finite, so that no row becomes NaN
         # Layers of one kind share these.
         self._blocks, self._bias = cache(self._blocks_once), cache(self._bias_once)
-        self._is_unpadded, self._indices = cache(self._is_unpadded_once), cache(self._indices_once)
+        self._indices, self._order = cache(self._indices_once), cache(self._order_once)
+        self._is_unpadded = cache(self._is_unpadded_once)
 
     def attend(
         self, q: ir.Value, k: ir.Value, v: ir.Value, pattern: Pattern, tokens: Tokens
@@ -120,23 +122,27 @@ class EncoderAttention:
         """Each block is a row of a batch. One Gather both cuts the blocks and parts the heads."""
         g, op, heads = self.graph, self.graph.op, pattern.heads
         size = self._kernel_size(max(pattern.key_size, pattern.value_size))
-        query_indices, key_indices, result_indices = self._indices(blocks, heads)
+        # A CPU holds the gathered keys and values and the scores, so it takes few heads at a time.
+        group = heads // math.gcd(heads, _CPU_GROUPS) if self._runtime == "cpu" else heads
 
-        def in_blocks(x: ir.Value, own_size: int, indices: ir.Value) -> ir.Value:
-            rows = op.Reshape(self._widened(x, heads, own_size, size), [0, -1, size])
-            shape = op.Concat([-1, heads], g.size(indices, 2), [size], axis=0)
-            return op.Reshape(op.Gather(rows, indices, axis=1), shape)
+        def in_blocks(x: ir.Value, indices: ir.Value) -> ir.Value:
+            shape = op.Concat([-1, group], g.size(indices, 2), [size], axis=0)
+            return op.Reshape(op.Gather(x, indices, axis=1), shape)
 
         with g.precision("half"):
-            mixed = op.Attention(
-                in_blocks(q, pattern.key_size, query_indices),
-                in_blocks(k, pattern.key_size, key_indices),
-                in_blocks(v, pattern.value_size, key_indices),
-                blocks.bias,
-                scale=pattern.scale,
-            )
+            own_sizes = (q, pattern.key_size), (k, pattern.key_size), (v, pattern.value_size)
+            flat = [
+                op.Reshape(self._widened(x, heads, own, size), [0, -1, size])
+                for x, own in own_sizes
+            ]
+            parts = []
+            for first in range(0, heads, group):
+                queries, keys = self._indices(blocks, heads, range(first, first + group))
+                inputs = map(in_blocks, flat, (queries, keys, keys))
+                parts.append(op.Attention(*inputs, blocks.bias, scale=pattern.scale))
+            mixed = op.Concat(*parts, axis=1) if parts[1:] else parts[0]
             rows = op.Reshape(mixed, op.Concat(g.size(q, 0), [-1, size], axis=0))
-            mixed = op.Gather(rows, op.Slice(result_indices, [0], count), axis=1)
+            mixed = op.Gather(rows, op.Slice(self._order(blocks, heads), [0], count), axis=1)
             return self._widened(op.Reshape(mixed, [0, 0, -1]), heads, size, pattern.value_size)
 
     def _blocks_once(self, window: tuple[int, int], tokens: Tokens) -> _Blocks:
@@ -166,18 +172,21 @@ class EncoderAttention:
         bias = op.Reshape(bias, op.Concat([-1, 1], block, run, axis=0))
         return _Blocks(queries, keys, bias, seen)
 
-    def _indices_once(self, blocks: _Blocks, heads: int) -> list[ir.Value]:
-        """Of the queries and the keys, `[blocks, heads, n]`, and of the results, `[n, heads]`."""
-        g, op = self.graph, self.graph.op
-        head = g.constant(np.arange(heads)[:, None])
-        gathered = [
+    def _indices_once(self, blocks: _Blocks, heads: int, group: range) -> list[ir.Value]:
+        """Of the queries and of the keys among `[T * heads]` vectors: `[blocks, group, n]`."""
+        op, head = self.graph.op, self.graph.constant(np.array(group)[:, None])
+        return [
             op.Add(op.Mul(op.Unsqueeze(indices, [1]), heads), head)
             for indices in (blocks.queries, blocks.keys)
         ]
-        shape = op.Shape(gathered[0])
-        total = op.Mul(op.Mul(g.size(blocks.queries, 0), g.size(blocks.queries, 1)), heads)
-        results = op.Transpose(op.Reshape(g.arange(total), shape), perm=[0, 2, 1])
-        return [*gathered, op.Reshape(results, [-1, heads])]
+
+    def _order_once(self, blocks: _Blocks, heads: int) -> ir.Value:
+        """Where each query's heads lie among `[blocks * heads * block]` results: `[n, heads]`."""
+        g, op = self.graph, self.graph.op
+        count, block = g.size(blocks.queries, 0), g.size(blocks.queries, 1)
+        places = g.arange(op.Mul(op.Mul(count, block), heads))
+        places = op.Reshape(places, op.Concat(count, [heads], block, axis=0))
+        return op.Reshape(op.Transpose(places, perm=[0, 2, 1]), [-1, heads])
 
     def _without_blind(
         self,

@@ -1,7 +1,7 @@
 """The one lowering of an Engram layer, for every dialect."""
 
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +14,7 @@ from engram_deploy.exporters.lowering.step import StepInputs
 from engram_deploy.exporters.weights import Weight
 from engram_deploy.models.spec import EngramSpec, table_name
 
+_FEW_TAPS = 8
 _LEAD_MULTIPLE = 64  # keeps every row of the state on a 256-byte boundary, as TensorRT needs
 
 
@@ -105,7 +106,19 @@ class EngramLowering:
 
     def _conv(self, layer: int, values: ir.Value, weights: ir.Value) -> ir.Value:
         """The depthwise conv, `[B, T, channels]`."""
-        op = self.graph.op
+        g, op, spec = self.graph, self.graph.op, self.spec
+        if self.step is None and spec.kernel_size <= _FEW_TAPS:
+            # Tap by tap: a whole row's taps side by side would be an encoder's largest tensor.
+            flat = op.Reshape(values, [0, 0, self.channels])
+            padded = op.Pad(flat, [spec.lookback, spec.lookahead], None, [1])
+            terms = (
+                op.Mul(
+                    op.Slice(padded, [start], op.Add(g.size(flat, 1), start), [1]),
+                    op.Gather(weights, tap),
+                )
+                for tap, start in enumerate(self._spacing.tolist())
+            )
+            return reduce(op.Add, terms)
         weighted = op.Mul(self._taps(layer, values), weights)
         return op.Squeeze(self.ops.sum_rows(weighted, self.spec.kernel_size), [1])
 

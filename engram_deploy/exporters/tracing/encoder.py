@@ -19,6 +19,7 @@ from engram_deploy.exporters.lowering.folded_engram import choose_folding
 from engram_deploy.exporters.lowering.limb_hash import MAX_IDS
 from engram_deploy.exporters.tracing.attention import PATTERN, recognize_attention
 from engram_deploy.exporters.tracing.first_products import tabulate_first_products
+from engram_deploy.exporters.tracing.joint_products import part_joint_products
 from engram_deploy.exporters.tracing.parameters import assign_roles
 from engram_deploy.exporters.tracing.positions import POSITIONS, pick_positions
 from engram_deploy.exporters.tracing.trace import Trace
@@ -44,8 +45,8 @@ class EncoderLowering:
     ) -> None:
         self.graph = Graph(traced.model.clone(), "engram/")
         self._traced, self._layers, self.dialect, self._options = traced, layers, dialect, options
-        # Tables of products are measured only on a CPU, and would be rounded unlike their factors.
-        self._tabulates, self._vocab_size = (
+        # Products are tabulated or parted only where that was measured to pay, and nothing rounds.
+        self._rearranges, self._vocab_size = (
             dialect.runtime == "cpu" and not options.rounds,
             vocab_size,
         )
@@ -57,7 +58,8 @@ class EncoderLowering:
         g, options = self.graph, self._options
         self.plain_layers = recognize_attention(g)
         self.stored = assign_roles(g, parameters)
-        if self._tabulates:
+        if self._rearranges:
+            part_joint_products(g)
             tabulate_first_products(g)
         _keep_positions_wide(g, set(self.stored))
         pick_positions(g, self._traced.per_token, options.max_length)
@@ -103,14 +105,15 @@ class EncoderLowering:
                     index, hidden, lowering.project(index, self._host_rows()[index])
                 )
             with g.scope("hash"):
-                padded, indices = ids, g.arange(g.size(ids, 1))
+                # Sized by the hidden state, or every layer's rows would be read first, and held.
+                padded, indices = ids, g.arange(g.size(hidden, 1))
                 if spec.span > 1:  # CUDA has no Pad kernel for int64
                     start = g.constant(np.full((1, spec.span - 1), spec.pad_id))
                     start = g.op.Expand(start, g.op.Concat(g.size(ids, 0), [1], axis=0))
                     padded = g.op.Concat(start, ids, axis=1)
                 # The module may hash other ids than it was given, so the vocabulary is no bound.
                 rows = self.dialect.hash(g, spec, MAX_IDS, padded, indices)
-            may_fold = self._tabulates and self._is_the_input(ids)
+            may_fold = self._rearranges and self._is_the_input(ids)
             if may_fold and (folding := choose_folding(lowering, index, self._vocab_size)):
                 return lowering.delta(index, hidden, folding.project(padded, indices, rows))
             return lowering.delta(

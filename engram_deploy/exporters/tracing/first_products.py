@@ -15,7 +15,8 @@ def tabulate_first_products(graph: Graph) -> None:
     """
     for node in [node for node in graph.main if node.op_type == "MatMul"]:
         x, weight = operands(node)
-        if weight.is_initializer() and len(sizes(weight)) == 2 and (found := _lookup(graph, x)):
+        whole = operands(cut)[0] if (cut := made_by(weight, "Slice")) else weight
+        if whole.is_initializer() and len(sizes(weight)) == 2 and (found := _lookup(graph, x)):
             with graph.replacing(node) as result:
                 result.append(graph.op.Gather(graph.op.MatMul(found[0], weight), found[1]))
 

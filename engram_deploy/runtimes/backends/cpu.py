@@ -39,6 +39,7 @@ class CpuBackend:
             # On the CPU, that fused operator takes five times as long as the two that it replaces.
             disabled = "optimization.disable_specified_optimizers"
             options.add_session_config_entry(disabled, "SkipLayerNormFusion")
+            options.enable_mem_pattern = False  # or a repeated shape takes its memory twice
         self.graph_name, content = rewritten or (bundle.graph(PORTABLE_GRAPH_FILE).name, None)
         graph = bundle.path / self.graph_name
         self.ports = bundle.manifest.model.ports(self.graph_name)

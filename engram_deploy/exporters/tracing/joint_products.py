@@ -1,0 +1,88 @@
+"""Parting a product whose result is only ever cut into pieces, such as queries, keys and values.
+
+On a CPU that saves copying the pieces, and lets each be computed at its own positions.
+"""
+
+import math
+from itertools import accumulate
+
+import onnx_ir as ir
+
+from engram_deploy.exporters.graph import Graph
+from engram_deploy.exporters.tracing.values import axes_of, operands, scalar, sizes
+
+
+def part_joint_products(graph: Graph) -> None:
+    """ONNX Runtime cuts each matrix once, as it loads the graph."""
+    for node in [node for node in graph.main if node.op_type == "MatMul"]:
+        x, weight = operands(node)
+        if not (weight.is_initializer() and len(sizes(weight)) == 2):
+            continue
+        value, bias, leading = node.outputs[0], None, sizes(node.outputs[0])[:-1]
+        if (added := _only_reader(value, "Add")) and (term := operands(added)[1]).is_initializer():
+            value, bias = (
+                (added.outputs[0], term) if sizes(term) == sizes(value)[-1:] else (value, None)
+            )
+        if (view := _only_reader(value, "Reshape")) and sizes(view.outputs[0])[
+            : len(leading)
+        ] == leading:
+            value = view.outputs[0]
+        axis, readers = len(leading), value.consumers()
+        tail = [size for size in sizes(value)[axis:] if isinstance(size, int)]
+        starts = [_starts(reader, value, axis) for reader in readers]
+        if (
+            not leading
+            or value.is_graph_output()
+            or (*leading, *tail) != sizes(value)
+            or None in starts
+        ):
+            continue
+        for reader, own in zip(readers, starts, strict=True):
+            with graph.replacing(reader) as results:
+                for start, piece in zip(own or (), reader.outputs, strict=True):
+                    shape = [size for size in sizes(piece)[axis:] if isinstance(size, int)]
+                    first, width = start * math.prod(tail[1:]), math.prod(shape)
+                    results.append(_piece(graph, x, weight, bias, first, width, shape))
+
+
+def _piece(
+    graph: Graph,
+    x: ir.Value,
+    weight: ir.Value,
+    bias: ir.Value | None,
+    first: int,
+    width: int,
+    shape: list[int],
+) -> ir.Value:
+    def columns(value: ir.Value) -> ir.Value:
+        part = graph.op.Slice(value, [first], [first + width], [-1])
+        part.shape = ir.Shape([*sizes(value)[:-1], width])
+        return part
+
+    result = graph.op.MatMul(x, columns(weight))
+    result.shape = flat = ir.Shape([*sizes(x)[:-1], width])
+    if bias is not None:
+        result = graph.op.Add(result, columns(bias))
+        result.shape = flat
+    return graph.op.Reshape(result, [0] * (len(flat) - 1) + shape)
+
+
+def _only_reader(value: ir.Value, op_type: str) -> ir.Node | None:
+    readers = value.consumers()
+    is_alone = len(value.uses()) == 1 and not value.is_graph_output()
+    return readers[0] if is_alone and readers[0].op_type == op_type else None
+
+
+def _starts(node: ir.Node, value: ir.Value, axis: int) -> list[int] | None:
+    """Where along `axis` each of the node's outputs starts, if it does nothing but cut there."""
+    shape = sizes(value)
+    widths = [sizes(x)[axis] if len(sizes(x)) == len(shape) else None for x in node.outputs]
+    known = [width for width in widths if isinstance(width, int) and width]
+    if node.inputs[0] is not value or len(known) < len(widths):
+        return None
+    if node.op_type == "Split" and node.attributes.get_int("axis", 0) % len(shape) == axis:
+        return list(accumulate(known[:-1], initial=0))
+    if node.op_type == "Slice" and axes_of(node, 3, len(shape)) == [axis]:
+        start, step = scalar(node.inputs[1]), scalar(node.inputs[4]) if node.inputs[4:] else 1
+        return [int(start)] if start is not None and start >= 0 and step == 1 else None
+    return None
