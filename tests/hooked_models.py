@@ -59,7 +59,7 @@ class Memory(nn.Module):
         return values + self.conv(F.pad(values.mT, (9, 0) if self.cfg.conv_causal else (4, 5))).mT
 
 
-def modern_bert():
+def modern_bert(layers=2, context=700):
     """A masked LM with non-causal layers, hooked in from outside as a training script would."""
     import transformers  # here, so that the GPU tests can use this file without it
 
@@ -68,24 +68,28 @@ def modern_bert():
         vocab_size=VOCABULARY,
         hidden_size=DIM,
         intermediate_size=48,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=2,
         local_attention=8,
-        max_position_embeddings=700,
+        max_position_embeddings=context,
         **special,
     )
     model = transformers.AutoModelForMaskedLM.from_config(config)
+    hook_in_memories(model)
+    randomize(model)
+    return model
+
+
+def hook_in_memories(model):
     model.memories = nn.ModuleList([Memory(seed=1), Memory(seed=2)])
     model.shared = shared = {}
     model.register_forward_pre_hook(
         lambda _, args, kwargs: shared.update(ids=kwargs["input_ids"]), with_kwargs=True
     )
-    for block, memory in zip(model.model.layers, model.memories, strict=True):
+    for block, memory in zip(model.model.layers, model.memories, strict=False):
         block.register_forward_pre_hook(
             lambda _, args, memory=memory: (args[0] + memory(args[0], shared["ids"]), *args[1:])
         )
-    randomize(model)
-    return model
 
 
 class Direct(nn.Module):

@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,7 +18,7 @@ from engram_deploy.checkpoints.checkpoint import largest_magnitude
 from engram_deploy.checkpoints.configs import read_json, refuse_unsupported
 from engram_deploy.checkpoints.encoders import LiveEncoder, live_encoder
 from engram_deploy.checkpoints.hub import folder_config, locate
-from engram_deploy.checkpoints.huggingface import FAMILIES, is_huggingface
+from engram_deploy.checkpoints.huggingface import FAMILIES
 from engram_deploy.checkpoints.live_calls import backbone_name
 from engram_deploy.checkpoints.tokenizer import (
     SETTINGS_FILE,
@@ -96,7 +97,7 @@ def _architecture(config: Mapping[str, Any]) -> str:
 def _loader(config: Mapping[str, Any]) -> str | None:
     name, own = _architecture(config), config.get("auto_map")
     own = own if isinstance(own, dict) else {}
-    if not is_huggingface(config) or name.endswith(_GENERATORS):
+    if "model_type" not in config or name.endswith(_GENERATORS):
         return None
     for loader in *_LOADERS.values(), _BARE:
         if loader in own and (str(own[loader]).endswith(f".{name}") or not name):
@@ -131,6 +132,15 @@ def _load(folder: Path, fields: Mapping[str, Any], trust_remote_code: bool) -> A
             f"transformers {transformers.__version__} cannot load {folder}: "
             f"{type(error).__name__}: {reason}"
         ) from error
+    missing, backbone = report["missing_keys"], backbone_name(module)
+    lacks_head = missing and backbone and not any(n.startswith(f"{backbone}.") for n in missing)
+    if lacks_head and loader is transformers.AutoModelForMaskedLM and not fields.get("auto_map"):
+        # Many embedding models keep the name of the masked model that they were tuned from.
+        warnings.warn(
+            f"The weights have no head for {type(module).__name__}, so this is a bare encoder.",
+            stacklevel=2,
+        )
+        module, report = module.base_model, {**report, "missing_keys": []}
     _check_weights(module, report, folder)
     module.config.return_dict = True
     return module.eval()

@@ -71,6 +71,10 @@ class Graph:
     def size(self, x: ir.Value, axis: int) -> ir.Value:  # [1]
         return self.op.Shape(x, start=axis, end=axis + 1)
 
+    def reshape(self, x: ir.Value, *sizes: ir.Value | list[int]) -> ir.Value:
+        """To sizes that are known only at run time. TensorRT must be told that none copies one."""
+        return self.op.Reshape(x, self.op.Concat(*sizes, axis=0), allowzero=1)
+
     def arange(self, size: ir.Value) -> ir.Value:
         return self.op.Range(0, self.op.Squeeze(size, [0]), 1)
 
@@ -154,6 +158,10 @@ class Graph:
     def tidy(self) -> None:
         """Puts the nodes in order, and drops what nothing uses."""
         self.main.sort()
+        # The builder hands out a constant again, even if an earlier call here has dropped it.
+        for value in (x for node in self.main.all_nodes() for x in node.inputs if x is not None):
+            if value.const_value is not None and value.graph is None:
+                self.main.register_initializer(value)
         common.RemoveUnusedNodesPass()(self.model)
 
     def finish(self) -> ir.Model:

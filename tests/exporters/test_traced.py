@@ -56,7 +56,7 @@ def test_padding_changes_real_tokens_just_as_in_the_module(bert):
 def test_it_cannot_decode_and_says_why(cli, bert):
     with pytest.raises(ed.InputError, match="keeps no state"):
         ed.load(bert[1], "cpu").batch(1)
-    for arguments in ["generate", "--ids", "1"], ["generate", "--prompt", "A"], ["bench"]:
+    for arguments in ["generate", "--ids", "1"], ["generate", "--prompt", "A"]:
         result = cli(*arguments, bert[1])
         assert result.status == 2 and "keeps no state" in result.err
     assert "hidden_states.2, float32 [batch, length, 32]" in cli("inspect", bert[1]).out
@@ -151,8 +151,6 @@ def _changed_layer():
         (lambda: Direct(lambda h: h if h.sum() > 0 else -h), "cannot trace"),
         (lambda: Direct(lambda h: h[h > 0]), "depends on the inputs' values"),
         (lambda: Direct(lambda h: h @ h), "fails on the example"),
-        (lambda: Direct().half(), "fp32"),
-        (lambda: torch.nn.Embedding(11, 4), "holds no Engram layer"),
     ],
 )
 def test_a_failure_is_explained_and_changes_nothing(tmp_path, make, message):

@@ -9,11 +9,12 @@ from engram_deploy.runtimes.backends import cuda
 from engram_deploy.runtimes.backends.device import open_device
 from tests.conftest import DATA
 from tests.null_cuda.count import acquisitions, decode_step, repeated_generate
-from tests.null_cuda.kinds import DECODERS, STATELESS
+from tests.null_cuda.kinds import DECODERS, ENCODERS, STATELESS
 from tests.null_cuda.library import moved
 from tests.small_models import random_ids
 
 RELEASED = ["format-1", "format-1-host-int4", "format-1-tensorrt", "format-2", "format-3"]
+RELEASED += ["format-4"]
 
 
 @pytest.fixture(params=[*DECODERS, "branches", *RELEASED])
@@ -53,7 +54,11 @@ def test_a_repeated_generate_captures_and_allocates_nothing(gpu, model):
 def test_a_model_that_cannot_decode_runs(gpu, bundles, name):
     with ed.load(bundles / name, "cuda") as model:
         assert model.logits(random_ids(2, 30)).shape == (2, 30, 11)
-    assert sum(line.startswith("kernel") for line in gpu.log()) > 30
+    kernels = [line.lower() for line in gpu.log() if line.startswith("kernel")]
+    assert len(kernels) > 30
+    if name in ENCODERS:  # one fused kernel for each layer, and none that holds the scores
+        assert sum("flash_fwd" in line or "attention_kernel" in line for line in kernels) == 2
+        assert not [line for line in kernels if "softmax" in line]
 
 
 @pytest.mark.parametrize(("name", "most"), [("dna", 140), ("smollm2", 360)])

@@ -38,7 +38,12 @@ DECODERS = {
     "tensorrt-bf16-int8": ("usual", TENSORRT | {"precision": "bf16", "weights": "int8"}),
     "tensorrt-plugin": ("usual", TENSORRT | HALF | {"hash": "plugin"}),
 }
-STATELESS = ["non-causal", "bert-onnxruntime", "bert-tensorrt"]
+ENCODERS = {
+    "bert-fp32": {},
+    "bert-fp16-int4": HALF | {"weights": "int4", "tables": "int8", "tables_on": "host"},
+    "bert-tensorrt-bf16": TENSORRT | {"precision": "bf16", "tables": "int4"},
+}
+STATELESS = ["non-causal", *ENCODERS]
 # With real engines, for the stand-in of TensorRT.
 ENGINES = {
     "engine": ("small", {}),
@@ -70,9 +75,9 @@ def export_all(folder):
         ed.export(folder / "sources" / source, folder / name, verify=False, **options)
     export_adapter_like(folder / "branches")
     ids = torch.tensor([[1, 2]])
-    for target in "onnxruntime", "tensorrt":
+    for name, options in ENCODERS.items():
         example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        ed.export_module(modern_bert(), example, folder / f"bert-{target}", target=target)
+        ed.export_module(modern_bert(), example, folder / name, verify=False, **options)
     ed.export_module(traced_module(), ids, folder / "engine-traced", max_length=24, **TENSORRT)
     for name in [*ENGINES, "engine-traced"]:
         ed.build_engine(folder / name, max_batch=3, max_chunk=24, library="tensorrt-rtx")

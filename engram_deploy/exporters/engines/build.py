@@ -104,7 +104,7 @@ def build_engine(
         marker = engines.built_here_marker(record)
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.touch()
-    last_profile = f"_myl{len(sizes) - 1}_"
+    last_profile = f"_myl{len(sizes) - 1}_" if sizes[1:] else "_myl"
     return BuiltEngine(
         path=path,
         record=record,

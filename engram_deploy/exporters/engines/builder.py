@@ -95,6 +95,8 @@ def _check_inputs_are_used(network: Any) -> None:
     read = (layer.get_input(slot) for layer in layers for slot in range(layer.num_inputs))
     used = {tensor.name for tensor in read if tensor is not None}
     names = [network.get_input(index).name for index in range(network.num_inputs)]
+    if sizing := [name for i, name in enumerate(names) if network.get_input(i).is_shape_tensor]:
+        raise BackendError(f"The values of {listing(sizing)} decide a shape, which is unsupported.")
     if unused := [name for name in names if name not in used]:
         raise BackendError(
             f"TensorRT would ignore an unused input of the graph: {listing(unused)}."

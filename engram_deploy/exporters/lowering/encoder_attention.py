@@ -11,6 +11,7 @@ from engram_deploy.exporters.graph import FLOAT, Graph
 from engram_deploy.options import Precision
 
 _HEAD_MULTIPLE = 16  # a GPU's fused kernels refuse other head sizes
+_RUN_MULTIPLE = 8  # CUDA's fused kernel takes a mask only if its rows are aligned
 _SMALLEST_BLOCK, _CPU_GROUPS = 32, 4
 
 
@@ -105,7 +106,10 @@ class EncoderAttention:
                 by_head = (op.Transpose(x, perm=[0, 2, 1, 3]) for x in parts)
                 mixed = op.Transpose(op.Attention(*by_head, scale=pattern.scale), perm=[0, 2, 1, 3])
                 mixed = op.Reshape(mixed, [0, 0, -1])
-            else:
+            elif self._runtime == "cuda":  # there, MultiHeadAttention needs cuDNN
+                counts = {"q_num_heads": heads, "kv_num_heads": heads}
+                mixed = op.Attention(q, k, v, scale=pattern.scale, **counts)
+            else:  # on a CPU, Attention holds all scores
                 name = "com.microsoft.MultiHeadAttention"
                 mixed = g.custom(name, q, k, v, num_heads=heads, scale=pattern.scale)
             return self._widened(mixed, heads, size, pattern.value_size)
@@ -126,8 +130,7 @@ class EncoderAttention:
         group = heads // math.gcd(heads, _CPU_GROUPS) if self._runtime == "cpu" else heads
 
         def in_blocks(x: ir.Value, indices: ir.Value) -> ir.Value:
-            shape = op.Concat([-1, group], g.size(indices, 2), [size], axis=0)
-            return op.Reshape(op.Gather(x, indices, axis=1), shape)
+            return g.reshape(op.Gather(x, indices, axis=1), [-1, group], g.size(indices, 2), [size])
 
         with g.precision("half"):
             own_sizes = (q, pattern.key_size), (k, pattern.key_size), (v, pattern.value_size)
@@ -141,8 +144,8 @@ class EncoderAttention:
                 inputs = map(in_blocks, flat, (queries, keys, keys))
                 parts.append(op.Attention(*inputs, blocks.bias, scale=pattern.scale))
             mixed = op.Concat(*parts, axis=1) if parts[1:] else parts[0]
-            rows = op.Reshape(mixed, op.Concat(g.size(q, 0), [-1, size], axis=0))
-            mixed = op.Gather(rows, op.Slice(self._order(blocks, heads), [0], count), axis=1)
+            rows = g.reshape(mixed, g.size(q, 0), [-1, size])
+            mixed = op.Gather(rows, op.Slice(self._order(blocks, heads), [0], count, [0]), axis=1)
             return self._widened(op.Reshape(mixed, [0, 0, -1]), heads, size, pattern.value_size)
 
     def _blocks_once(self, window: tuple[int, int], tokens: Tokens) -> _Blocks:
@@ -152,14 +155,17 @@ class EncoderAttention:
         blocks = self._parts(count, g.constant([max(_SMALLEST_BLOCK, (left + right) // 2)]))
         block = self._parts(count, blocks)
         run = op.Min(op.Add(block, left + right), held)
+        run = op.Mul(self._parts(run, g.constant([_RUN_MULTIPLE])), _RUN_MULTIPLE)
         starts = op.Unsqueeze(op.Mul(g.arange(blocks), block), [1])
         queries = op.Min(op.Add(starts, g.arange(block)), op.Sub(count, 1))
         offset = op.Slice(tokens.keys, [0], [1])
         places = op.Sub(op.Gather(tokens.queries, queries), offset)  # counted as the keys are
-        firsts = op.Max(op.Sub(op.Slice(places, [0], [1], [1]), left), 0)
-        keys = op.Add(op.Min(firsts, op.Sub(held, run)), g.arange(run))
+        firsts = op.Min(op.Sub(op.Slice(places, [0], [1], [1]), left), op.Sub(held, run))
+        keys = op.Add(op.Max(firsts, 0), g.arange(run))
         distances = op.Sub(op.Unsqueeze(keys, [1]), op.Unsqueeze(places, [2]))
         near = op.And(op.GreaterOrEqual(distances, -left), op.LessOrEqual(distances, right))
+        near = op.And(near, op.Unsqueeze(op.Less(keys, held), [1]))
+        keys = op.Min(keys, op.Sub(held, 1))
         own: ir.Value | float = 0.0
         if tokens.key_bias is not None:
             own = op.Gather(self._bias(tokens.key_bias), op.Add(keys, offset), axis=1)
@@ -169,7 +175,7 @@ class EncoderAttention:
         seen = None
         if tokens.key_bias is not None:
             seen = op.Slice(op.Reshape(self._sees_any(bias), [0, -1, 1]), [0], count, [1])
-        bias = op.Reshape(bias, op.Concat([-1, 1], block, run, axis=0))
+        bias = g.reshape(bias, [-1, 1], block, run)
         return _Blocks(queries, keys, bias, seen)
 
     def _indices_once(self, blocks: _Blocks, heads: int, group: range) -> list[ir.Value]:
@@ -185,7 +191,7 @@ class EncoderAttention:
         g, op = self.graph, self.graph.op
         count, block = g.size(blocks.queries, 0), g.size(blocks.queries, 1)
         places = g.arange(op.Mul(op.Mul(count, block), heads))
-        places = op.Reshape(places, op.Concat(count, [heads], block, axis=0))
+        places = g.reshape(places, count, [heads], block)
         return op.Reshape(op.Transpose(places, perm=[0, 2, 1]), [-1, heads])
 
     def _without_blind(

@@ -34,7 +34,7 @@ _Masking = tuple[ir.Value, bool, float] | tuple[ir.Value]
 class _Scores:
     queries: ir.Value  # [B, heads, T, size]
     keys: ir.Value  # [B, heads, size, S]
-    scale: float = 1
+    scale: float = 1.0
     maskings: tuple[_Masking, ...] = ()
 
 
@@ -51,7 +51,7 @@ def _weighs_tokens(node: ir.Node) -> bool:
     shape = sizes(node.outputs[0])
     if node.op_type != "Softmax" or node.attributes.get_int("axis", -1) not in (-1, len(shape) - 1):
         return False
-    return len(shape) > 2 and all(isinstance(size, str) for size in shape[-2:])
+    return len(shape) > 2 and not any(isinstance(size, int) for size in shape[-2:])
 
 
 class _Recognizer:
@@ -119,8 +119,8 @@ class _Recognizer:
         op, (*_, length, size) = self.op, sizes(table)
         assert isinstance(size, int)
         rows = self.graph.size(self.graph.main.inputs[0], 0)
-        shape = op.Concat([-1], op.Shape(table, start=-2, end=-1), [size // 2], axis=0)
-        half = op.Reshape(op.Slice(table, [0], [size // 2], [-1]), shape)
+        half = op.Slice(table, [0], [size // 2], [-1])
+        half = self.graph.reshape(half, [-1], op.Shape(table, start=-2, end=-1), [size // 2])
         angles = op.Expand(half, op.Concat(rows, [1, 1], axis=0))
         angles.shape = ir.Shape([BATCH, length, size // 2])
         return angles

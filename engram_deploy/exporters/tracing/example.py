@@ -15,6 +15,7 @@ from engram_deploy.checkpoints.widening import widened
 from engram_deploy.errors import ExportError, listing
 
 _DEFAULT_CONTEXT = 2048  # for a module that states none; longer ones take too long to try
+_NEAR = 4
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len")
 
 
@@ -106,13 +107,27 @@ class Example:
         fields = (getattr(c, n, None) for c in configs for n in _CONTEXT_FIELDS)
         stated = next(filter(None, fields), None)
         length = stated if isinstance(stated, int) and stated > 0 else _DEFAULT_CONTEXT
-        if length > _DEFAULT_CONTEXT or not self._fails(length):
-            return max(length, self.length)
-        return bisect.bisect(range(length), False, lo=self.length, key=self._fails) - 1
+        # Some models count only the positions that are not padding, so each probe repeats one id.
+        ids = next(iter(self.tensors.values()))
+        tokens: list[int | None] = [
+            t for t in {int(ids.min()), int(ids.max())} if not self._fails(self.length, t)
+        ]
 
-    def _fails(self, length: int) -> bool:
+        def fails(size: int) -> bool:
+            return any(self._fails(size, token) for token in tokens or [None])
+
+        if length > _DEFAULT_CONTEXT or not fails(length):
+            return max(length, self.length)
+        # The limit is most often just below the stated one.
+        low = near if (near := length - _NEAR) > self.length and not fails(near) else self.length
+        return bisect.bisect(range(length), False, lo=low, key=fails) - 1
+
+    def _fails(self, length: int, token: int | None) -> bool:
+        inputs, first = self.resized(1, length), next(iter(self.tensors))
+        if token is not None:
+            inputs[first] = torch.full_like(inputs[first], token)
         try:
-            self.run(self.resized(1, length))
+            self.run(inputs)
         except Exception:
             return True
         return False

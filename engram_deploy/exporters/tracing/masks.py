@@ -61,7 +61,7 @@ class MaskReader:
     """Each method narrows `mask` by one more part, or raises UnknownMask."""
 
     def __init__(self, graph: Graph) -> None:
-        self._op, self.mask = graph.op, Mask()
+        self._graph, self._op, self.mask = graph, graph.op, Mask()
 
     def hide(self, value: ir.Value, shown: bool, fill: float, roles: Roles = SCORE_ROLES) -> None:
         """Scores become `fill` wherever the boolean `value` is not `shown`."""
@@ -159,8 +159,7 @@ class MaskReader:
         """`value` as `[B or 1, T]`, if of the tokens' roles it depends on `role` alone."""
         varying = [r for r, size in zip(roles, sizes(value), strict=False) if size != 1]
         if len(roles) == len(sizes(value)) and varying in ([role], ["b", role]):
-            length = self._op.Shape(value, start=roles.index(role), end=roles.index(role) + 1)
-            return self._op.Reshape(value, self._op.Concat([-1], length, axis=0))
+            return self._graph.reshape(value, [-1], self._graph.size(value, roles.index(role)))
         inner, inner_roles = _beneath_views(value, roles)
         if inner is not value:
             return self._along(inner, inner_roles, role)

@@ -84,6 +84,9 @@ def trace(example: Example, layers: list[LiveLayer], length: int) -> Trace:
             )
             assert converted is not None
             _simplify(converted.model, example)
+        # Only now has a tensor that is returned twice become two values.
+        for value, name in zip(converted.model.graph.outputs, names, strict=True):
+            value.name = name
     except Exception as error:
         cause = error.__cause__ or error
         reason = " ".join(str(cause).split())[:600]
