@@ -10,6 +10,7 @@ import torch
 from benchmarks.adapter import adapter
 from benchmarks.chart import chart
 from benchmarks.decode import decode, step
+from benchmarks.encoders import encoder, jobs
 from benchmarks.launches import launches
 from benchmarks.peers import peers
 from benchmarks.precision import precision
@@ -18,7 +19,7 @@ from benchmarks.scaling import export_cost, scaling
 from benchmarks.scheduler import scheduler
 from benchmarks.sizes import engines, quantization
 
-_SPEED = decode, step, scheduler, peers, adapter
+_SPEED = decode, step, scheduler, peers, adapter, encoder, jobs
 _COSTS = precision, quantization, engines, launches, export_cost, scaling
 PARTS = {part.__name__: part for part in (*_SPEED, *_COSTS)}
 

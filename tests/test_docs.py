@@ -70,3 +70,11 @@ def test_the_training_example(tmp_path, capsys):
     example["main"](tmp_path / "genome.fasta", tmp_path / "out", steps=5)
     printed = capsys.readouterr().out
     assert "Parity passed" in printed and "bits a base" in printed
+
+
+def test_the_masked_example(tmp_path, capsys):
+    write_genome(tmp_path / "genome.fasta", 1400)
+    example = runpy.run_path(str(ROOT / "examples/train_masked.py"))
+    example["main"](tmp_path / "genome.fasta", tmp_path / "out", start=5, length=9, steps=5)
+    assert "Parity passed" in capsys.readouterr().out
+    assert (tmp_path / "out/substitutions.png").read_bytes().startswith(b"\x89PNG")

@@ -47,7 +47,7 @@ class UpstreamConfig(BaseModel):
     table_size_targets: dict[int, TableSize] | None = None  # JSON's string keys become integers
     d_mem: Width = 64
     hidden_size: Width | None = None
-    kernel_size: int = Field(4, gt=0, le=MAX_KERNEL)
+    kernel_size: int = Field(default=4, gt=0, le=MAX_KERNEL)
     layer_inject_ids: tuple[Annotated[int, Field(ge=0, lt=MAX_LAYERS)], ...] = (1, 6)
     seed: Int64 = 0
     use_conv: bool = True

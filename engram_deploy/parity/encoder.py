@@ -77,7 +77,7 @@ class ModuleReference:
             for rows, length in dict.fromkeys(shapes)
         ]
         if self._encoder.picked and (length := min(_PICKED_LENGTH, extent.length)) > 1:
-            whole = _case("", self._encoder, self._draw(min(2, extent.rows), length))
+            whole = _case("", self._encoder, self._draw(1, length))
             for name, start in ("first", 0), ("middle", length // 2), ("last", length - 1):
                 kept = np.broadcast_to(np.arange(length) == start, np.shape(whole.rows))
                 asked = range(start, start + 1)

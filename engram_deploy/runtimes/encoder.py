@@ -71,7 +71,7 @@ class EncoderRuntime:
         port = self._encoder.output(name)
         if name not in self._encoder.picked and port and port.shape[:2] == ("batch", "length"):
             values = values[:, positions.start : positions.stop]
-        if self._may_overflow and values.dtype.kind == "f" and np.isnan(values).any():
+        if self._may_overflow and not values.max(initial=0) < np.inf:  # the maximum keeps a NaN
             raise overflow_error()
         # A GPU's outputs are views of pinned memory, which is too scarce to hand out.
         return np.require(values, requirements="O")

@@ -156,3 +156,14 @@ def test_smollm2_by_id_writes_what_transformers_writes(tmp_path, cli):
     inputs = tokenizer(prompt, return_tensors="pt")
     ids = original.generate(**inputs, max_new_tokens=32, do_sample=False)[0]
     assert prompt + ours.out == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
+
+
+@pytest.mark.hub
+def test_a_published_encoder_by_id_embeds_as_transformers_does(tmp_path, cli):
+    name, fasta = "sentence-transformers/all-MiniLM-L6-v2", tmp_path / "r.fasta"
+    assert cli("export", name, "-o", tmp_path / "bundle", "--no-verify").status == 0
+    fasta.write_text(">a\nGATTACA\n")
+    inputs = transformers.AutoTokenizer.from_pretrained(name)("GATTACA", return_tensors="pt")
+    states = transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state.detach()
+    (ours,) = ed.embed(ed.load(tmp_path / "bundle", "cpu"), fasta)
+    assert_close(ours.embedding, states[0, 1:-1].mean(0))

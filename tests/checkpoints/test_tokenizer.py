@@ -1,10 +1,14 @@
 import json
+import re
+from itertools import product
 
 import pytest
 import transformers
 
 import engram_deploy as ed
+from engram_deploy.bundle.tokenizer import parse_tokenizer
 from engram_deploy.checkpoints import read_checkpoint
+from engram_deploy.checkpoints.tokenizer import from_transformers
 from tests.huggingface_models import save_model
 from tests.tokenizer_kinds import KINDS
 
@@ -89,3 +93,37 @@ def test_verify_compares_the_text_settings(source, tmp_path, files, difference):
     write(source, **files)
     report = ed.verify(tmp_path / "b", source, backend="cpu")
     assert report.passed == (difference is None) and (difference or "") in str(report)
+
+
+class Kmers(transformers.PreTrainedTokenizer):
+    """As a genomic model's own code has it: 3-mers, and single letters where none fits."""
+
+    def __init__(self, overlapping=False):
+        words = ["<unk>", "<s>", "<mask>", *"ACGT", *map("".join, product("ACGT", repeat=3))]
+        self.words, self.overlapping = words, overlapping
+        super().__init__(unk_token="<unk>", bos_token="<s>", mask_token="<mask>")
+
+    vocab_size = property(lambda self: len(self.words))
+
+    def get_vocab(self):
+        return {word: index for index, word in enumerate(self.words)}
+
+    def _tokenize(self, text):
+        return re.findall(r"(?=([ACGT]{3}))" if self.overlapping else r"[ACGT]{3}|\S", text)
+
+    def _convert_token_to_id(self, token):
+        return self.get_vocab().get(token, 0)
+
+    def _convert_id_to_token(self, index):
+        return self.words[index]
+
+    def build_inputs_with_special_tokens(self, first, second=None):
+        return [1, *first]
+
+
+def test_a_tokenizer_in_python_is_rebuilt_only_if_it_gives_the_same_ids():
+    built, text = from_transformers(Kmers(), "here"), "ACGTTNGC<mask>AAATC"
+    assert parse_tokenizer(built.content).encode(text).ids == Kmers()(text).input_ids
+    assert built.mask_id == 2
+    with pytest.raises(ed.CheckpointError, match="runs in Python"):
+        from_transformers(Kmers(overlapping=True), "here")

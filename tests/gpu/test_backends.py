@@ -7,7 +7,7 @@ pytest.importorskip("onnx_ir")
 pytest.importorskip("polygraphy")
 
 import engram_deploy as ed
-from tests.hooked_models import Direct
+from tests.hooked_models import Direct, modern_bert
 from tests.small_models import checkpoint, random_ids
 
 ROUTES = {
@@ -82,4 +82,15 @@ def test_a_traced_module(tmp_path, device, route):
     library, module = library_for(device, route), Direct(lambda h: (h, h.mean(1)))
     ed.export_module(module, random_ids(1, 4), tmp_path / "bundle", **ROUTES[route])
     report = ed.verify(tmp_path / "bundle", module, backend=built(tmp_path / "bundle", library))
+    assert report.passed, str(report)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize("route", ["cuda", "tensorrt", "tensorrt-plugin", "tensorrt-rtx"])
+def test_an_encoder_with_padding_and_windows(tmp_path, device, route, precision):
+    pytest.importorskip("transformers")
+    library, module, ids = library_for(device, route), modern_bert(layers=3), random_ids(1, 4)
+    example, options = {"input_ids": ids, "attention_mask": ids * 0 + 1}, ROUTES[route]
+    ed.export_module(module, example, tmp_path / "b", precision=precision, verify=False, **options)
+    report = ed.verify(tmp_path / "b", module, backend=built(tmp_path / "b", library))
     assert report.passed, str(report)
