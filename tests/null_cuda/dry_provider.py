@@ -13,8 +13,7 @@ from tests.null_cuda.kinds import DECODERS, ENCODERS, STATELESS
 from tests.null_cuda.library import moved
 from tests.small_models import random_ids
 
-RELEASED = ["format-1", "format-1-host-int4", "format-1-tensorrt", "format-2", "format-3"]
-RELEASED += ["format-4"]
+RELEASED = ["format-1-host-int4", "format-1-tensorrt", *(f"format-{n}" for n in range(1, 5))]
 
 
 @pytest.fixture(params=[*DECODERS, "branches", *RELEASED])
