@@ -27,6 +27,11 @@ TARGETS = ["onnxruntime", "tensorrt"]
 ALPHABET = {"A": 5, "C": 6, "G": 7, "T": 8, "N": 9}
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that both workers finish together."""
+    items.sort(key=lambda item: item.path.name not in ("test_dry_run.py", "test_docs.py"))
+
+
 @dataclass
 class Exported:
     source: Path

@@ -14,6 +14,8 @@ import pytest
 from engram_deploy.checkpoints import demo, spec_from_config
 from engram_deploy.checkpoints.configs import parse_json
 from engram_deploy.exporters.pipeline import export
+from tests.encoder_models import save_bert, save_masked
+from tests.genomics.genomes import VCF_HEADER
 from tests.hooked_models import modern_bert
 
 ROOT = Path(__file__).parent.parent
@@ -25,7 +27,9 @@ def blocks(page):
 
 
 def write_genome(path, bases):
-    path.write_text(">made-up\n" + "".join(np.random.default_rng(0).choice(list("ACGT"), bases)))
+    letters = "".join(np.random.default_rng(0).choice(list("ACGT"), bases))
+    path.write_text(f">made-up\n{letters}")
+    return letters
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
@@ -37,7 +41,11 @@ def test_examples_run(cli, page, tmp_path, monkeypatch):
         names["your_model"] = demo.save_random_checkpoint(demo.CONFIG, Path("checkpoint"))
         names["module"] = modern_bert()
         export("checkpoint", "bundle", verify=False)
-        write_genome(Path("genome.fasta"), 1000)
+        bases = write_genome(Path("genome.fasta"), 300)
+        Path("sites.vcf").write_text(f"{VCF_HEADER}made-up\t151\t.\t{bases[150]}\tA,C\t.\t.\t.\n")
+    if page.name == "encoders.md":
+        save_masked("masked-model", modern_bert(context=64))
+        save_bert("classifier-model", "BertForSequenceClassification")
     for language, code in blocks(page):
         if language == "python":
             exec(code, names)
