@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import chain, islice
 
 from engram_deploy.bundle import PathLike
@@ -23,6 +24,7 @@ _DELIMITERS = "\t", ";", ",", " "
 _LINES_ABOVE_HEADER = 20
 # A spreadsheet may group a position's digits, or give it decimal zeros. "1,000" is a thousand.
 _POSITION = re.compile(r"(\d{1,18}|\d{1,3}(?:[,'\s]\d{3}){1,5})(?:[.,]00?)?", re.ASCII)
+_EXPONENT = re.compile(r"\d(?:\.(\d{1,18}))?([eE])\+?(\d\d?)", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def _layout(start: list[tuple[int, str]], name: str) -> tuple[int, str, tuple[in
         raise InputError(f"{name} is empty: it holds no header and no variant.")
     for delimiter in _DELIMITERS:
         cells = _cells(first, delimiter)
-        if len(cells) > 3 and _POSITION.fullmatch(cells[1]):
+        if len(cells) > 3 and re.match(r"\d", cells[1]):
             # In a VCF the third column is the ID, and with other columns there it could be REF.
             if not any(cells[4:]):
                 return 0, delimiter, _IN_TABLE
@@ -125,7 +127,17 @@ def _alleles(cells: list[str], columns: tuple[int, ...], place: str) -> Iterator
         if re.search("[\udc80-\udcff]", value):
             raise InputError(f"{place}: {value[:40]!a} is not UTF-8. Save the file as UTF-8.")
     chrom, pos, ref, alts = values
-    if (digits := _POSITION.fullmatch(re.sub("[\xa0\u202f]", " ", pos))) is None:
-        raise InputError(f"{place}: pos must be a whole number, not {pos[:40]!r}.")
+    position = _position(pos, place)
     for alt in alts.split(","):
-        yield Allele(chrom, int(re.sub(r"\D", "", digits[1])), ref, alt.strip(), place)
+        yield Allele(chrom, position, ref, alt.strip(), place)
+
+
+def _position(text: str, place: str) -> int:
+    if digits := _POSITION.fullmatch(re.sub("[\xa0\u202f]", " ", text)):
+        return int(re.sub(r"\D", "", digits[1]))
+    if (form := _EXPONENT.fullmatch(text)) and (number := Decimal(text)) == int(number):
+        # R writes 1e+05 only where that is exact. A spreadsheet's 1.23E+08 has lost digits.
+        if form[2] == "e" or len(form[1] or "") >= int(form[3]):
+            return int(number)
+        raise InputError(f"{place}: pos {text} has been rounded. Save it with all its digits.")
+    raise InputError(f"{place}: pos must be a whole number, not {text[:40]!r}.")

@@ -104,6 +104,7 @@ def test_a_letter_that_the_model_lacks_ends_the_window(run, small, tmp_path):
         .replace("PASS\t.", 'PASS\tA="é\tGT\t0/1')
         .encode("cp1252"),
         CSV.partition("\n")[2],
+        CSV.replace("1200", "1.2e+03").replace(",20,", ",2.0E+01,"),
         "My variants;;;\n\n" + CSV.replace(",", ";").replace("1200", "1 200") + ";;;\n",
         CSV.replace(",", ", ")
         .replace("chrom, pos", "Chromosome, Position")
@@ -111,7 +112,7 @@ def test_a_letter_that_the_model_lacks_ends_the_window(run, small, tmp_path):
         "Alt\tnote\tRef\t#Chr\tPOS\n"
         + "".join(f'"{a}"\t\t{r}\t{c}\t{p}.0\n' for c, p, r, a in SITES),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_variants_as_people_save_them(run, content):
     assert run(content) == run()
@@ -145,6 +146,7 @@ def test_references_as_people_save_them(run, tmp_path):
         (VCF.replace("\t20\t", "\t301\t"), "chr1:301 is outside"),
         (VCF.replace("\t20\t", "\t0\t"), "chr1:0 is outside"),
         (CSV.replace("1200", "1.200"), "line 3: pos must be a whole number"),
+        (CSV.replace("1200", "1.2E+03"), "has been rounded"),
         (CSV + "chr1,7\n", "line 5: ref is missing"),
         (CSV.replace("alt", "alt,position"), "'pos' and 'position' mean the same"),
         (CSV.encode("utf-16"), "UTF-8"),
@@ -152,7 +154,7 @@ def test_references_as_people_save_them(run, tmp_path):
         (">chr1\nACGT\n", "neither VCF nor a table"),
         ("", "is empty"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_bad_variants_are_named(run, content, message):
     with pytest.raises(ed.InputError, match=message):

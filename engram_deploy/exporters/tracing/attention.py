@@ -186,7 +186,10 @@ def _weighted_sum(weights: ir.Value, scores: _Scores) -> ir.Node | None:
 
 def _pattern(mask: Mask, scale: float, q: tuple[Size, ...], v: tuple[Size, ...]) -> Pattern:
     windowed = (mask.left, mask.right) != (math.inf, math.inf)
-    if windowed and not (q[2] == v[2] and 0 <= mask.left < math.inf and 0 <= mask.right < math.inf):
+    attends_to_itself = q[0] == BATCH and q[2] == v[2]
+    if windowed and not (
+        attends_to_itself and 0 <= mask.left < math.inf and 0 <= mask.right < math.inf
+    ):
         raise UnknownMask
     # A query whose every score is minus infinity gives zeros, where it does not give NaN.
     averages = -math.inf not in mask.fills

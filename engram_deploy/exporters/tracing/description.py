@@ -4,7 +4,6 @@ import onnx_ir as ir
 
 from engram_deploy.bundle.manifest import Encoder, EncoderInput, ExportOptions, Head
 from engram_deploy.bundle.ports import (
-    HIDDEN,
     LOGIT_POSITIONS,
     LOGITS,
     OUTPUT_POSITIONS,
@@ -53,7 +52,7 @@ def describe(
         arguments=example.arguments,
         positional=example.positional,
         outputs=traced.outputs,
-        hidden_from=example.hidden_from if HIDDEN in traced.per_token else None,
+        hidden_from=example.hidden_from,
         picked=traced.per_token,
         engram=_one_spec(layers) if options.tables_on == "host" else None,
     )
