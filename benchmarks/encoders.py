@@ -40,7 +40,13 @@ def encoder(run: Run) -> None:
                 with Worker(Path(environment), "forward.py", *arguments, run.threads) as peer:
                     sides = {"ours": ours, "peer": peer}
                     runners = {n: partial(_forward, w, run.work, peaks) for n, w in sides.items()}
-                    own, other = race_forward(runners, ids, rounds).values()
+                    try:
+                        own, other = race_forward(runners, ids, rounds).values()
+                    except RuntimeError:
+                        if not peer.was_killed():
+                            raise
+                        cells.append("killed for lack of memory")
+                        continue
                 seconds += [length / rate for rate in own.forward.rounds]
                 ratio, peak = own.forward.over(other.forward), megabytes(peaks[peer])
                 cells.append(f"{ratio}; {peak}; {other.difference:.0e}")

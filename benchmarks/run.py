@@ -1,10 +1,12 @@
 """What the parts of one benchmark run share: settings, files made once, and the report."""
 
 import json
+import signal
 import subprocess
 import sys
 import venv
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -82,6 +84,12 @@ class Worker:
         if not (answer := self._process.stdout.readline()):
             raise RuntimeError(f"{self._process.args!r} stopped without an answer.")
         return json.loads(answer)
+
+    def was_killed(self) -> bool:
+        """As Linux kills the process that has used up the memory."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(10)
+        return self._process.returncode == -signal.SIGKILL
 
     def __enter__(self) -> Self:
         return self

@@ -16,6 +16,7 @@ CONTEXT = 96
 OWN_CODE = """
 import os
 
+import torch
 from transformers import ModernBertForMaskedLM
 
 from tests.hooked_models import hook_in_memories
@@ -27,7 +28,13 @@ class WithEngram(ModernBertForMaskedLM):
     def __init__(self, config):
         super().__init__(config)
         hook_in_memories(self)
+        self.decoder.register_buffer("gain", torch.linspace(0.5, 2, 11), persistent=False)
+        self.decoder.register_forward_hook(lambda layer, _, logits: logits * layer.gain)
         self.post_init()
+
+    def _init_weights(self, module):  # as transformers 4 had it
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data.normal_()
 """
 
 
@@ -53,7 +60,8 @@ def edit_config(folder, **fields):
 
 
 def save_masked(folder, model):
-    """`model` is a `modern_bert`, which the folder's own code builds again."""
+    """`model` is a `modern_bert`, which the folder's own code builds again. Both get a gain."""
+    model.decoder.register_forward_hook(lambda *call: call[-1] * torch.linspace(0.5, 2, 11))
     model.save_pretrained(folder)
     letter_tokenizer().save_pretrained(folder)
     Path(folder, "own.py").write_text(OWN_CODE)

@@ -28,6 +28,7 @@ from engram_deploy.checkpoints.tokenizer import (
     has_vocabulary,
     tokenizer_files,
 )
+from engram_deploy.checkpoints.weight_files import read_weights
 from engram_deploy.errors import CheckpointError, OutOfMemoryError, listing, reporting_memory
 from engram_deploy.progress import progress
 
@@ -122,6 +123,8 @@ def _load(folder: Path, fields: Mapping[str, Any], trust_remote_code: bool) -> A
                 weights_only=True,
                 output_loading_info=True,
             )
+            if fields.get("auto_map"):
+                _undo_initialization(module, folder)
             if module._supports_sdpa:
                 module.set_attn_implementation("sdpa")
     except OutOfMemoryError:
@@ -144,6 +147,26 @@ def _load(folder: Path, fields: Mapping[str, Any], trust_remote_code: bool) -> A
     _check_weights(module, report, folder)
     module.config.return_dict = True
     return module.eval()
+
+
+@torch.no_grad()
+def _undo_initialization(module: Any, folder: Path) -> None:
+    """transformers 5 leaves computed buffers empty, for the model's `_init_weights` to fill.
+
+    Code that was written without that in mind keeps whatever was in memory, and may overwrite the
+    loaded weights beside such a buffer. So both are taken from where they belong.
+    """
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights(), torch.random.fork_rng([]):
+        fresh = dict(type(module)(module.config).named_buffers(remove_duplicate=False))
+    for name, buffer in module.named_non_persistent_buffers():
+        buffer.copy_(fresh[name])
+    file = next(folder / name for name in _WEIGHTS if (folder / name).is_file())
+    saved = read_weights(file).tensors
+    for name, weight in module.state_dict().items():
+        if name in saved and saved[name].shape == weight.shape:
+            weight.copy_(saved[name])
 
 
 def _check_weights(module: Any, report: Mapping[str, Any], folder: Path) -> None:

@@ -80,12 +80,8 @@ def export(
     sample, settings = Sample(text, fasta, ids), _settings(options, check_length)
     destination = user_path(bundle).resolve()
     with staged(destination) as folder, reporting_memory():
-        if (
-            config is None
-            and adapter is None
-            and not trained_base
-            and holds_encoder(source, revision)
-        ):
+        has_decoder_options = config is not None or adapter is not None or trained_base
+        if not has_decoder_options and holds_encoder(source, revision):
             encoder = read_encoder(source, revision, trust_remote_code)
             written = _write_encoder(
                 encoder, options, max_length, folder, verify and settings, sample

@@ -87,19 +87,16 @@ class EncoderAttention:
         So the keys' bias becomes one more channel of each head, which every query reads.
         """
         g, op, heads = self.graph, self.graph.op, pattern.heads
-        size = self._kernel_size(max(pattern.key_size + (bias is not None), pattern.value_size))
+        key_size = pattern.key_size + (bias is not None)
+        size = self._kernel_size(max(key_size, pattern.value_size))
         with g.precision("half"):
             if bias is not None:
-                q = self._widened(
-                    q, heads, pattern.key_size, pattern.key_size + 1, 1 / pattern.scale
-                )
+                q = self._widened(q, heads, pattern.key_size, key_size, 1 / pattern.scale)
                 shape = op.Concat(op.Shape(k, end=2), [heads, 1], axis=0)
                 column = op.Expand(op.Unsqueeze(bias, [2, 3]), shape)
                 k = op.Concat(op.Reshape(k, [0, 0, heads, -1]), column, axis=3)
                 k = op.Reshape(k, [0, 0, -1])
-            q, k = (
-                self._widened(x, heads, pattern.key_size + (bias is not None), size) for x in (q, k)
-            )
+            q, k = (self._widened(x, heads, key_size, size) for x in (q, k))
             v = self._widened(v, heads, pattern.value_size, size)
             if self._runtime == "tensorrt":
                 parts = (op.Reshape(x, [0, 0, heads, size]) for x in (q, k, v))

@@ -46,10 +46,8 @@ class EncoderLowering:
         self.graph = Graph(traced.model.clone(), "engram/")
         self._traced, self._layers, self.dialect, self._options = traced, layers, dialect, options
         # Products are tabulated or parted only where that was measured to pay, and nothing rounds.
-        self._rearranges, self._vocab_size = (
-            dialect.runtime == "cpu" and not options.rounds,
-            vocab_size,
-        )
+        self._rearranges = dialect.runtime == "cpu" and not options.rounds
+        self._vocab_size = vocab_size
         self._positions: dict[Size, ir.Value] = {}
         self._host_rows = cache(self._host_rows_once)
 
