@@ -1,6 +1,7 @@
 """Writing a job's results: whole or not at all, and never over one of its inputs."""
 
 import csv
+import dataclasses
 import io
 import json
 import shutil
@@ -34,6 +35,15 @@ def inputs_of(model: "Model", *files: str | Path | None) -> list[Path]:
     return [*(Path(file) for file in files if file is not None), *own]
 
 
+def write_results(file: TextIO, kind: Any, results: Iterable[Any], as_json: bool) -> None:
+    """`kind` is their dataclass, whose fields are the columns."""
+    if as_json:
+        write_json(file, map(vars, results))
+    else:
+        header = [field.name for field in dataclasses.fields(kind)]
+        write_table(file, header, ([*vars(result).values()] for result in results))
+
+
 def write_table(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """The header waits for the first row, so that a refused input prints nothing."""
     waiting = iter(rows)
@@ -55,7 +65,7 @@ def cell(value: str | float | None) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe precedes it."""
     if not isinstance(value, str):
         return "" if value is None else f"{value:.6f}" if isinstance(value, float) else str(value)
-    is_formula = value.lstrip('" \t').startswith(("=", "+", "-", "@")) and value != "-"
+    is_formula = value.lstrip('" \t').startswith(("=", "+", "-", "@"))
     return escape_controls(f"'{value}" if is_formula else value)
 
 

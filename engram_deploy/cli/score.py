@@ -1,4 +1,3 @@
-import dataclasses
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -12,8 +11,7 @@ from engram_deploy.cli.outputs import (
     cell,
     inputs_of,
     text_output,
-    write_json,
-    write_table,
+    write_results,
 )
 from engram_deploy.cli.shared import (
     FASTA_HELP,
@@ -60,11 +58,7 @@ def score(
         results = scoring.score(
             model, fasta, text=text, window=window, per_token=per_token, strict=strict
         )
-        if as_json:
-            write_json(table, map(vars, results))
-        else:
-            fields = dataclasses.fields(scoring.Score if text is None else scoring.TextScore)
-            write_table(table, [f.name for f in fields], ([*vars(r).values()] for r in results))
+        write_results(table, scoring.Score if text is None else scoring.TextScore, results, as_json)
 
 
 def _write_bedgraph(file: TextIO, name: str, spans: "np.ndarray", values: "np.ndarray") -> None:

@@ -1,4 +1,3 @@
-import dataclasses
 from typing import Annotated
 
 import typer
@@ -8,8 +7,7 @@ from engram_deploy.cli.outputs import (
     TableOption,
     inputs_of,
     text_output,
-    write_json,
-    write_table,
+    write_results,
 )
 from engram_deploy.cli.shared import BackendOption, BundleArgument, DeviceOption, ThreadsOption
 
@@ -48,8 +46,4 @@ def variants(
         results = variant_scoring.variants(model, vcf, reference, window=window)
         taken = inputs_of(model, vcf, reference, f"{reference}.fai", f"{reference}.gzi")
         with text_output(output, taken) as table:
-            if as_json:
-                write_json(table, map(vars, results))
-                return
-            header = [field.name for field in dataclasses.fields(variant_scoring.VariantScore)]
-            write_table(table, header, ([*vars(result).values()] for result in results))
+            write_results(table, variant_scoring.VariantScore, results, as_json)

@@ -46,10 +46,9 @@ class RecordTokenizer:
         """Pieces of the record, each with the number of its stretch. Each stretch is a text."""
         self.length, stretch, is_open = 0, 0, False
         for text in self._texts(record):
-            tokens = (self._codec.substituted if self._substitutes else self._codec.tokens)(text)
-            for start, end, is_substitute in runs(tokens.ids == self._codec.unknown_id):
-                if is_substitute and self._substitutes:
-                    self._leave_out(record, text, *tokens.spans[[start, end - 1], [0, 1]].tolist())
+            tokens = (
+                self._substituted(record, text) if self._substitutes else self._codec.tokens(text)
+            )
             for start, end, unknown in runs(tokens.ids == UNKNOWN):
                 part = tokens[start:end]
                 if unknown:
@@ -81,6 +80,13 @@ class RecordTokenizer:
                     "It reads its unknown token in their place."
                 )
             warnings.warn(message, stacklevel=2)
+
+    def _substituted(self, record: Record, text: str) -> Tokens:
+        tokens = self._codec.substituted(text)
+        for start, end, is_substitute in runs(tokens.ids == self._codec.unknown_id):
+            if is_substitute:
+                self._leave_out(record, text, *tokens.spans[[start, end - 1], [0, 1]].tolist())
+        return tokens
 
     def _check_kind(self) -> None:
         """N does not count: it is over half of some real chromosomes."""

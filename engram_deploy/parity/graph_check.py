@@ -6,7 +6,14 @@ from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.manifest import CUDA_GRAPH_FILE, GRAPH_FILE
 from engram_deploy.errors import BackendError, OutOfMemoryError
 from engram_deploy.parity.cases import Case
-from engram_deploy.parity.checks import Noise, Run, compare_exactly, errors_of, run_bundle
+from engram_deploy.parity.checks import (
+    Noise,
+    Run,
+    compare_exactly,
+    compare_within,
+    errors_of,
+    run_bundle,
+)
 from engram_deploy.parity.exact_graph import open_exact
 from engram_deploy.parity.references import Reference
 from engram_deploy.parity.report import CaseResult, Findings
@@ -21,6 +28,38 @@ def other_graph(bundle: Bundle, running: str) -> str | None:
     return graph if graph in bundle.manifest.files else None
 
 
+def check_backend(
+    model: Model,
+    threads: int | None,
+    found: Findings,
+    expected: Run,
+    actual: Run,
+    noise: Callable[[bool], Noise],
+) -> None:
+    """Sets the cases and the tolerance of `found`. A backend that rounds has its graph checked too.
+
+    `noise` is told whether the backend rounds the inputs of its products to int8.
+    """
+    options, on_cpu = model.bundle.manifest.options, model.backend == "cpu"
+    int8 = options.rounds_inputs and on_cpu
+    is_exact_graph = options.precision == "bf16" and on_cpu  # it has no kernels
+    if is_exact_graph or (options.precision == "fp32" and not int8):
+        found.cases, found.tolerance = compare_exactly(found.reference, expected, actual)
+        return
+    found.cases = check_exact_graph(
+        model.bundle,
+        model.graph_name,
+        threads,
+        found.reference,
+        expected,
+        found.inputs,
+        found.problems,
+        "exact",
+    )
+    results, found.tolerance = compare_within(noise(int8), expected, actual)
+    found.cases += results
+
+
 def check_exact_graph(
     bundle: Bundle,
     graph: str,
@@ -29,6 +68,7 @@ def check_exact_graph(
     expected: Run,
     cases: Sequence[Case],
     problems: list[str],
+    label: str,
 ) -> list[CaseResult]:
     """Adds to `problems` what belongs to no case."""
     try:
@@ -40,7 +80,7 @@ def check_exact_graph(
         raise
     except BackendError as error:
         actual = Run(cases, [{} for _ in cases], {case.name: str(error) for case in cases})
-    return compare_exactly(reference, expected, actual)[0]
+    return [result.labelled(label) for result in compare_exactly(reference, expected, actual)[0]]
 
 
 def graph_noise(

@@ -19,8 +19,6 @@ from engram_deploy.parity.checks import (
     Noise,
     Run,
     Settings,
-    compare_exactly,
-    compare_within,
     reference_errors,
     run_bundle,
     run_reference,
@@ -29,8 +27,13 @@ from engram_deploy.parity.cost import loss_for
 from engram_deploy.parity.descriptions import encoder_differences
 from engram_deploy.parity.encoder import ModuleReference
 from engram_deploy.parity.exact_graph import open_exact
-from engram_deploy.parity.graph_check import check_exact_graph, graph_noise, other_graph
-from engram_deploy.parity.report import CaseResult, Findings, Loss
+from engram_deploy.parity.graph_check import (
+    check_backend,
+    check_exact_graph,
+    graph_noise,
+    other_graph,
+)
+from engram_deploy.parity.report import Findings, Loss
 from engram_deploy.parity.samples import Sample
 from engram_deploy.parity.stored_module import StoredModule
 from engram_deploy.parity.tolerances import Tolerance
@@ -68,19 +71,16 @@ class ModuleCheck:
         found = Findings(reference, reference.name, cases, problems=self._problems)
         expected = run_reference(reference.outputs, cases, "Running the module")
         actual = run_bundle(model, cases, "Running the bundle")
-        int8 = options.rounds_inputs and model.backend == "cpu"
-        is_exact_graph = options.precision == "bf16" and model.backend == "cpu"  # it has no kernels
-        if is_exact_graph or (options.precision == "fp32" and not int8):
-            found.cases, found.tolerance = compare_exactly(reference, expected, actual)
-        else:
-            found.cases = self._check_graph(model.graph_name, expected, cases, "exact")
-            results, found.tolerance = compare_within(
-                self._noise(model.graph_name, found, expected, int8), expected, actual
-            )
-            found.cases += results
+        threads, noise = (
+            self._settings.threads,
+            partial(self._noise, model.graph_name, found, expected),
+        )
+        check_backend(model, threads, found, expected, actual, noise)
         if graph := other_graph(self._bundle, model.graph_name):
             few = [case for case in drawn if len(case.rows[0]) <= _SHORT]
-            found.cases += self._check_graph(graph, expected, few, graph)
+            found.cases += check_exact_graph(
+                self._bundle, graph, threads, reference, expected, few, self._problems, graph
+            )
         if options.rounds:
             found.loss = self._cost(model, sampled, actual, extent)
         return found
@@ -99,15 +99,6 @@ class ModuleCheck:
                 label = f"{name}, part {len(cases) + 1}" if cases else name
                 cases.append(self._reference.case_of(label, ids, masked if masked.any() else None))
         return cases
-
-    def _check_graph(
-        self, graph: str, expected: Run, cases: list[Case], label: str
-    ) -> list[CaseResult]:
-        threads, problems = self._settings.threads, self._problems
-        results = check_exact_graph(
-            self._bundle, graph, threads, self._reference, expected, cases, problems
-        )
-        return [result.labelled(label) for result in results]
 
     def _noise(self, graph: str, found: Findings, expected: Run, int8_inputs: bool) -> Noise:
         open_graph = partial(open_exact, self._bundle, graph, self._settings.threads)
@@ -134,11 +125,13 @@ class ModuleCheck:
         expected = run_reference(self._truth.outputs, cases, "Running the source")
         floats = [port.name for port in self._encoder.outputs if port.dtype == "float32"]
         name = LOGITS if LOGITS in floats else next(iter(floats), None)
-        if name is None or any(name not in actual.of(case) for case in cases):
+        loss = None
+        if name is not None and all(name in actual.of(case) for case in cases):
+            true, found = (
+                np.concatenate([run.of(case)[name] for case in cases]) for run in (expected, actual)
+            )
+            measure = loss_for(self._encoder.head, name, true)
+            loss = measure(true, found, sample, self._options, self._settings)
+        if loss is None:
             self._problems.append("The rounding could not be measured: there is no finite output.")
-            return None
-        true, found = (
-            np.concatenate([run.of(case)[name] for case in cases]) for run in (expected, actual)
-        )
-        measure = loss_for(self._encoder.head, name, true)
-        return measure(true, found, sample, self._options, self._settings)
+        return loss

@@ -14,6 +14,7 @@ from engram_deploy.errors import InputError
 from engram_deploy.genomics.fasta import read_fasta
 from engram_deploy.genomics.streams import STANDARD_INPUT, read_text
 from engram_deploy.genomics.tokens import RecordTokenizer
+from engram_deploy.genomics.windows import framed
 from engram_deploy.runtimes import Model
 from engram_deploy.runtimes.inputs import checked_ids, parse_ids, row_lengths
 from engram_deploy.runtimes.text import required
@@ -64,10 +65,8 @@ class Sample:
         if not self or self.ids is not None:
             return self.rows(codec, vocab_size, max_length) if self else []
         codec = required(codec)
-        start, end = np.array(codec.start_ids, np.int64), np.array(codec.end_ids, np.int64)
-        size = max(1, min(_ROW, max_length) - len(start) - len(end))
-        rows = self.rows(codec, vocab_size, size, bare=True)
-        return [np.concatenate([start, ids, end]) for ids in rows]
+        size = max(1, min(_ROW, max_length) - len(codec.start_ids) - len(codec.end_ids))
+        return [framed(codec, ids) for ids in self.rows(codec, vocab_size, size, bare=True)]
 
     def _sequences(self, codec: Codec | None, bare: bool) -> Iterator[Iterable[int]]:
         if self.fasta is not None:

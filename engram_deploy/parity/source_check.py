@@ -32,7 +32,7 @@ from engram_deploy.parity.checks import (
 from engram_deploy.parity.cost import budget_for, context_gain, loss_of
 from engram_deploy.parity.descriptions import differences
 from engram_deploy.parity.exact_graph import read_graph
-from engram_deploy.parity.graph_check import check_exact_graph, other_graph
+from engram_deploy.parity.graph_check import check_backend, check_exact_graph, other_graph
 from engram_deploy.parity.noise import ActivationOverflow, rounding_activations
 from engram_deploy.parity.pytorch import LiveReference, ModelReference
 from engram_deploy.parity.references import Outputs, Reference
@@ -75,18 +75,14 @@ class SourceCheck:
         expected = run_reference(reference.outputs, cases, "Running PyTorch")
         self._source.release_pages()
         actual = run_bundle(model, cases, "Running the bundle")
-        int8 = options.rounds_inputs and model.backend == "cpu"
-        is_exact_graph = options.precision == "bf16" and model.backend == "cpu"  # it has no kernels
-        if is_exact_graph or (options.precision == "fp32" and not int8):
-            found.cases, found.tolerance = compare_exactly(reference, expected, actual)
-        else:
-            found.cases = self._check_graph(graph, cases, reference, expected, "exact")
+
+        def noise(int8_inputs: bool) -> Noise:
             assert isinstance(reference, ModelReference)
             # CUDA keeps an fp16 bundle's residual stream in fp16.
             stream = options.precision == "fp16"
-            noise = self._noise(reference, expected, options.precision, stream, int8)
-            results, found.tolerance = compare_within(noise, expected, actual)
-            found.cases += results
+            return self._noise(reference, expected, options.precision, stream, int8_inputs)
+
+        check_backend(model, self._settings.threads, found, expected, actual, noise)
         found.cases += self._check_other_graph(graph, cases, expected)
         if options.rounds:
             found.loss = self._cost(model, actual)
@@ -142,15 +138,6 @@ class SourceCheck:
         if divergence := next((result.divergence for result in results if result.divergence), None):
             self._problems.append(f"{problem}: {divergence}.")
 
-    def _check_graph(
-        self, graph: str, cases: list[Case], reference: Reference, expected: Run, label: str
-    ) -> list[CaseResult]:
-        threads, problems = self._settings.threads, self._problems
-        results = check_exact_graph(
-            self._bundle, graph, threads, reference, expected, cases, problems
-        )
-        return [result.labelled(label) for result in results]
-
     def _check_other_graph(
         self, running: str, cases: list[Case], expected: Run
     ) -> list[CaseResult]:
@@ -159,7 +146,16 @@ class SourceCheck:
         few, reference = [c for c in cases if c.name in _STEP_CASES], self._stored_reference(graph)
         if self._options.precision != "fp32":
             expected = run_reference(reference.outputs, few, "Running PyTorch")
-        return self._check_graph(graph, few, reference, expected, graph)
+        return check_exact_graph(
+            self._bundle,
+            graph,
+            self._settings.threads,
+            reference,
+            expected,
+            few,
+            self._problems,
+            graph,
+        )
 
     def _noise(
         self,
