@@ -37,6 +37,14 @@ class CheckpointError(EngramDeployError):
     """The source cannot be read, contradicts its config, or uses an unsupported feature."""
 
 
+class UnsupportedModelError(CheckpointError):
+    """The config is sound, but describes a model whose graph is not written by hand."""
+
+    def __init__(self, message: str, feature: str = "") -> None:
+        super().__init__(message)
+        self.feature = feature
+
+
 class ExportError(EngramDeployError):
     """The model cannot be written with these options, or to this place."""
 

@@ -12,7 +12,7 @@ from engram_deploy.bench.timing import (
     run_once,
 )
 from engram_deploy.errors import InputError
-from engram_deploy.models.spec import Frozen
+from engram_deploy.models.spec import Frozen, TracedSpec
 from engram_deploy.runtimes import Model
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ def bench(
     threads: int | None,
     source: "Source | None" = None,
     device: int = 0,
+    trust_remote_code: bool = False,
     **source_options: Any,
 ) -> BenchResult:
     """`source_options` are those of `read_checkpoint`."""
@@ -49,7 +50,15 @@ def bench(
     runners[OURS].start(workload.rows, length)  # refuses an oversized batch before ids are drawn
     run_once(runners[OURS], workload.ids(model.vocab_size), workload.prompt_tokens)
     memory = peak_memory()
-    if source is not None:
+    if source is not None and isinstance(model.spec, TracedSpec):
+        from engram_deploy.bench.live import live_baseline
+        from engram_deploy.checkpoints.decoders import read_decoder
+
+        if source_options.pop("config", None) is not None:
+            raise InputError("This bundle was traced, so --config does not apply to it.")
+        live = read_decoder(source, trust_remote_code=trust_remote_code, **source_options)
+        runners |= live_baseline(model, live, threads, device)
+    elif source is not None:
         from engram_deploy.bench.eager import EagerBenchmark
         from engram_deploy.bench.torch_gpu import gpu_baselines
         from engram_deploy.checkpoints import read_checkpoint

@@ -2,7 +2,15 @@
 
 from typing import Annotated, ClassVar, Final, Literal, Self, get_args
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    Discriminator,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
 
 from engram_deploy.bundle.dtypes import DTYPES
 from engram_deploy.bundle.ports import (
@@ -10,10 +18,11 @@ from engram_deploy.bundle.ports import (
     LOGITS,
     OUTPUT_POSITIONS,
     TABLE_ROWS,
+    ElementType,
     Port,
     Ports,
 )
-from engram_deploy.models.spec import EngramSpec, Frozen, ModelSpec, TextSpec
+from engram_deploy.models.spec import EngramSpec, Frozen, ModelSpec, TextSpec, TracedSpec
 from engram_deploy.options import (
     HashKind,
     Library,
@@ -25,7 +34,7 @@ from engram_deploy.options import (
 )
 
 FORMAT: Final = "engram-deploy"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 DIGEST_FIELD = "digest"  # of the manifest's other fields, from format 3 on
 MAX_LENGTH = 1 << 20
 _CAPACITY_MULTIPLE = 64  # keeps every row of the state on a 256-byte boundary, as TensorRT needs
@@ -145,11 +154,46 @@ class Head(Frozen):
     problem: Literal["single_label", "multi_label", "regression"] = "single_label"
 
 
+class StoredAs(Frozen):
+    """How a module's matrix is used, which decides how the options round it."""
+
+    role: Literal["matrix", "head", "embedding"]
+    by_columns: bool = False  # the module keeps it as `[inputs, outputs]`
+
+
+class DecoderCall(Frozen):
+    """How a live module is called for its logits, with no cache."""
+
+    ids: str  # the name of its argument for them
+    masks: dict[str, ElementType]  # its arguments that take a one for each token
+    arguments: dict[str, JsonValue]  # its other keywords, fixed in the graph
+    positional: NonNegativeInt  # how many of its arguments the example gave by position
+    output: str  # the name of the logits among its results
+    last_only: bool = False  # it returns only the last position's
+
+
+class TracedFrom(Frozen):
+    """What verification needs, to run a decoder's module with the numbers that are stored."""
+
+    call: DecoderCall
+    engram_layers: tuple[str, ...]
+    matrices: dict[str, StoredAs]  # by name in the module
+
+
+def _spec_kind(spec: object) -> str:
+    is_traced = "module" in spec if isinstance(spec, dict) else isinstance(spec, TracedSpec)
+    return "traced" if is_traced else "written"
+
+
 class Decoder(Frozen):
     """A graph that takes tokens in any chunking and keeps their state by position."""
 
     kind: Literal["decoder"] = "decoder"
-    spec: ModelSpec
+    spec: Annotated[
+        Annotated[ModelSpec, Tag("written")] | Annotated[TracedSpec, Tag("traced")],
+        Discriminator(_spec_kind),
+    ]
+    traced: TracedFrom | None = None
     states: tuple[StateSpec, ...]
     capacity: PositiveInt | None  # set where the graph fixes the state's length
     graphs: dict[FileName, Ports]
@@ -157,6 +201,12 @@ class Decoder(Frozen):
     shifts: dict[BranchName, Annotated[int, Field(gt=0, lt=128)]] = Field(default_factory=dict)
 
     head: ClassVar[Head] = Head()
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if isinstance(self.spec, TracedSpec) != (self.traced is not None):
+            raise ValueError("`traced` goes with the spec of a traced decoder, and with no other")
+        return self
 
     @property
     def engram(self) -> EngramSpec | None:
@@ -179,13 +229,6 @@ class EncoderInput(Port):
     default: int | None = None  # the constant that the module assumes when it is left out
     example_range: tuple[float, float]  # verification draws from it where there is no limit
     used: bool = True  # false if the module ignores it, and the graph has no such input
-
-
-class StoredAs(Frozen):
-    """How a module's matrix is used, which decides how the options round it."""
-
-    role: Literal["matrix", "head", "embedding"]
-    by_columns: bool = False  # the module keeps it as `[inputs, outputs]`
 
 
 class Encoder(Frozen):

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import NonNegativeInt
 
 from engram_deploy.errors import InputError
-from engram_deploy.models.spec import Frozen, ModelSpec
+from engram_deploy.models.spec import DecoderSpec, Frozen
 
 INPUT_IDS = "input_ids"
 RECENT_IDS = "recent_ids"
@@ -49,7 +49,7 @@ class Ports(Frozen):
 
 
 def decoder_ports(
-    spec: ModelSpec,
+    spec: DecoderSpec,
     *,
     host_tables: bool,
     window: bool = False,

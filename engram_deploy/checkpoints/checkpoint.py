@@ -21,6 +21,10 @@ _CHUNK_ELEMENTS = 1 << 22
 Accept = Callable[[EngramSpec | None], None]
 
 
+class OtherTensorsError(CheckpointError):
+    """The stored tensors do not have the names that the config implies."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     spec: ModelSpec
@@ -123,7 +127,7 @@ def _check_names(needed: set[str], stored: set[str]) -> None:
     if unexpected := sorted(stored - needed):
         problems.append(f"Unexpected tensors: {listing(unexpected)}.")
     if problems:
-        raise CheckpointError(" ".join(["The weights do not match the config.", *problems]))
+        raise OtherTensorsError(" ".join(["The weights do not match the config.", *problems]))
 
 
 def largest_magnitude(label: str, tensor: Tensor) -> float:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from engram_deploy.errors import CheckpointError, field_problems
+from engram_deploy.errors import CheckpointError, UnsupportedModelError, field_problems
 
 MAX_JSON_BYTES = 64 << 20
 Fields = TypeVar("Fields", bound=BaseModel)
@@ -59,15 +59,18 @@ def refuse_unsupported(config: Mapping[str, Any], supported: Mapping[str, tuple[
     """Refuses settings that change the computation without changing any tensor's shape."""
     for key, values in supported.items():
         if config.get(key) is not None and config[key] not in values:
-            raise CheckpointError(
-                f"The config sets {key} to {config[key]!r:.80}, which is not supported."
+            raise UnsupportedModelError(
+                f"The config sets {key} to {config[key]!r:.80}, which is not supported.",
+                f"this {key}",
             )
 
 
 def refuse_window(window: int | None, context: int, max_length: int | None) -> None:
     """A sliding window hides nothing from a row that is no longer than it."""
     if window and window < min(context, max_length or context):
-        raise CheckpointError(
+        raise UnsupportedModelError(
             f"A sliding_window ({window:,} tokens) is not supported. It never acts on rows of "
-            f"that length, so export with --max-length {window} or less."
+            f"that length, so export with --max-length {window} or less, or trace the "
+            "model with `export_module`.",
+            "a sliding window",
         )

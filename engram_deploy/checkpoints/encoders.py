@@ -47,9 +47,7 @@ def live_encoder(
     labels: Sequence[str] | None = None,
 ) -> LiveEncoder:
     """A transformers classifier brings its own labels, and a tokenizer its mask id."""
-    if tokenizer is not None and alphabet is not None:
-        raise CheckpointError("Give a tokenizer or an alphabet, and not both.")
-    module, built = unwrapped(module), None if tokenizer is None else _built(tokenizer)
+    module, built = unwrapped(module), built_tokenizer(tokenizer, alphabet)
     fields = _classifier_fields(module) | ({} if labels is None else {"labels": labels})
     fields["mask_id"] = built.mask_id if built and mask_id is None else mask_id
     if getattr(module, "can_generate", bool)() and mask_id is None:  # it predicts the next token
@@ -63,8 +61,10 @@ def live_encoder(
     return LiveEncoder(module, example, text, head, mask_id is not None)
 
 
-def _built(tokenizer: Any) -> BuiltTokenizer:
-    if isinstance(tokenizer, BuiltTokenizer):
+def built_tokenizer(tokenizer: Any, alphabet: object) -> BuiltTokenizer | None:
+    if tokenizer is not None and alphabet is not None:
+        raise CheckpointError("Give a tokenizer or an alphabet, and not both.")
+    if tokenizer is None or isinstance(tokenizer, BuiltTokenizer):
         return tokenizer
     if isinstance(tokenizer, tokenizers.Tokenizer):
         return plain_tokenizer(tokenizer.to_str().encode())

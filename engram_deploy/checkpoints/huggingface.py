@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engram_deploy.checkpoints.checkpoint import Checkpoint, check_tensors
 from engram_deploy.checkpoints.configs import refuse_unsupported, refuse_window, validate
-from engram_deploy.errors import CheckpointError, listing
+from engram_deploy.errors import CheckpointError, UnsupportedModelError, listing
 from engram_deploy.models.spec import ModelSpec, RopeScaling, Width
 from engram_deploy.models.upstream_recipe import UpstreamConfig
 
@@ -79,10 +79,12 @@ def spec_from_huggingface(config: Mapping[str, Any], max_length: int | None = No
             "This is an engram-peft adapter. Name its base model, and give this as --adapter."
         )
     if family not in FAMILIES:
-        raise CheckpointError(
-            f"model_type {family!r} is not supported as a decoder. Supported: {listing(FAMILIES)}. "
-            "An encoder's config must name its class in `architectures`. Trace other models with "
-            "`export_module`."
+        raise UnsupportedModelError(
+            f"A graph is written by hand only for {listing(FAMILIES)}, and model_type is "
+            f"{family!r:.60}. Export traces other decoders from their whole folder, without "
+            "--config, unless the config has `engram`. Then build the model in Python, and trace "
+            "it with `export_module(..., cache=True)`.",
+            f"model_type {family!r:.60}",
         )
     refuse_unsupported(config, _SUPPORTED)
     fields = validate(HuggingFaceConfig, FAMILIES[family] | dict(config))
@@ -115,8 +117,9 @@ def _window(family: str, fields: HuggingFaceConfig) -> int | None:
     """The sliding window, if any block has one."""
     kinds = set(fields.layer_types or ()) - {"full_attention"}
     if unknown := kinds - ({"sliding_attention"} if fields.sliding_window else set()):
-        raise CheckpointError(
-            f"layer_types has {listing(sorted(unknown))}, which is not supported."
+        raise UnsupportedModelError(
+            f"layer_types has {listing(sorted(unknown))}, which is not supported.",
+            "these layer_types",
         )
     if not family.startswith("qwen") or kinds:
         return fields.sliding_window
@@ -132,7 +135,10 @@ def _rope_scaling(rope: Mapping[str, Any]) -> dict[str, Any] | None:
     # Dynamic scaling starts past max_position_embeddings, where no bundle's context reaches.
     if kind in ("default", "dynamic") or (kind, rope.get("factor")) == ("linear", 1):
         return None
-    raise CheckpointError(f"rope_scaling of type {kind!r} is not supported; llama3 is.")
+    raise UnsupportedModelError(
+        f"rope_scaling of type {kind!r} is not supported; llama3 is.",
+        f"rope_scaling of type {kind!r:.40}",
+    )
 
 
 def _stored_name(name: str) -> str:

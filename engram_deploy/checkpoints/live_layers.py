@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engram_deploy.checkpoints import deepseek_layer
 from engram_deploy.checkpoints.checkpoint import largest_magnitude
 from engram_deploy.errors import CheckpointError
 from engram_deploy.models.engram import Engram
@@ -14,6 +15,7 @@ from engram_deploy.models.spec import EngramSpec, HashSpec, table_name
 
 # Every project has its own copy of upstream's file, so a layer is known by what it holds.
 _UPSTREAM_PARTS = ("hasher", "embedding", "key_proj", "value_proj", "norm_q", "norm_k")
+_TABLE = "embedding.emb"
 
 
 @dataclass(frozen=True)
@@ -23,49 +25,76 @@ class LiveLayer:
     spec: EngramSpec  # of this layer alone, numbered by its place among those found
     dim: int
     tensors: dict[str, Tensor]  # under the reference model's names
+    sources: dict[str, list[str]]  # the parameters of the user's module that each of those stacks
 
     @property
     def table(self) -> Tensor:
         return self.tensors[table_name(*self.spec.layers)]
 
     @property
-    def matrices(self) -> dict[str, str]:
-        """Its dense layers' weights: their names in the user's module, by those in `tensors`."""
+    def matrices(self) -> dict[str, list[str]]:
+        """The `sources` of its dense layers' weights."""
         dense = (n for n, t in self.tensors.items() if t.dim() == 2 and t is not self.table)
-        return {name: f"{self.name}.{name.split('.', 2)[2]}" for name in dense}
+        return {name: self.sources[name] for name in dense}
+
+    def reference(self) -> Engram:
+        """Our own layer, which shares these tensors."""
+        (index,) = self.spec.layers
+        return Engram.from_tensors(self.spec, index, self.dim, self.tensors)
 
 
 def find_layers(module: nn.Module) -> list[LiveLayer]:
     found = [
         (name or type(child).__name__, child)
         for name, child in module.named_modules()
-        if isinstance(child, Engram) or all(hasattr(child, part) for part in _UPSTREAM_PARTS)
+        if isinstance(child, Engram)
+        or all(hasattr(child, part) for part in _UPSTREAM_PARTS)
+        or deepseek_layer.is_layer(child)
     ]
     return [_read(name, layer, index) for index, (name, layer) in enumerate(found)]
 
 
+def table_of(layer: nn.Module) -> nn.Module | None:
+    return dict(layer.named_modules()).get(_paths(layer, _TABLE)[0])
+
+
+def _paths(layer: nn.Module, ours: str) -> list[str]:
+    """Where the layer keeps what our submodule `ours` stacks."""
+    return deepseek_layer.paths(layer, ours) if deepseek_layer.is_layer(layer) else [ours]
+
+
 def _read(name: str, layer: Any, index: int) -> LiveLayer:
+    tensors, sources = {}, {}
     try:
-        if isinstance(layer, Engram):
-            spec = layer.spec.model_copy(update={"layers": {index: layer.spec.layers[layer.layer]}})
-        else:
-            spec = _upstream_spec(layer, index)
-        dim = layer.value_proj.out_features
-        names = _parameter_names(spec, index, dim)
-        weights = {n: layer.get_submodule(n.removesuffix(".weight")).weight for n in names}
-    except (AttributeError, TypeError, ValueError) as error:
+        spec, dim = _spec(layer, index), layer.value_proj.out_features
+        for label, shape in _parameter_shapes(spec, index, dim).items():
+            part, _, kind = label.rpartition(".")
+            paths, ours = _paths(layer, part), f"engrams.{index}.{label}"
+            pieces = [getattr(layer.get_submodule(path), kind).detach() for path in paths]
+            tensors[ours] = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+            sources[ours] = [f"{name}.{path}.{kind}" for path in paths]
+            if tensors[ours].shape != shape:
+                raise ValueError(f"{paths[0]}.{kind} has the shape {list(pieces[0].shape)}")
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        origin = "DeepSeek's" if deepseek_layer.is_layer(layer) else "upstream's"
         raise CheckpointError(
-            f"{name} looks like an Engram layer, but differs from upstream's: {error}"
+            f"{name} looks like an Engram layer, but differs from {origin}: {error}"
         ) from error
-    for label, weight in weights.items():
-        largest_magnitude(f"{name}.{label}", weight.detach())
-    tensors = {f"engrams.{index}.{label}": weight.detach() for label, weight in weights.items()}
-    return LiveLayer(name, layer, spec, dim, tensors)
+    for ours, tensor in tensors.items():
+        largest_magnitude(sources[ours][0], tensor)
+    return LiveLayer(name, layer, spec, dim, tensors, sources)
 
 
-def _parameter_names(spec: EngramSpec, index: int, dim: int) -> list[str]:
+def _parameter_shapes(spec: EngramSpec, index: int, dim: int) -> dict[str, torch.Size]:
     with torch.device("meta"):
-        return [name for name, _ in Engram(spec, index, dim).named_parameters()]
+        return {name: weight.shape for name, weight in Engram(spec, index, dim).named_parameters()}
+
+
+def _spec(layer: Any, index: int) -> EngramSpec:
+    if isinstance(layer, Engram):
+        return layer.spec.model_copy(update={"layers": {index: layer.spec.layers[layer.layer]}})
+    read = deepseek_layer.read_spec if deepseek_layer.is_layer(layer) else _upstream_spec
+    return read(layer, index)
 
 
 def _upstream_spec(layer: Any, index: int) -> EngramSpec:

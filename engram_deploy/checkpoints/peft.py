@@ -1,36 +1,53 @@
 """Adding an engram-peft adapter to its base model."""
 
 import dataclasses
+import mmap
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from engram_deploy.bundle import PathLike
 from engram_deploy.bundle.tokenizer import parse_tokenizer
 from engram_deploy.checkpoints.checkpoint import Accept, Checkpoint, match_tensors
 from engram_deploy.checkpoints.configs import read_json, refuse_unsupported, validate
 from engram_deploy.checkpoints.hub import locate
+from engram_deploy.checkpoints.text import TextSource
 from engram_deploy.checkpoints.weight_files import read_weights
 from engram_deploy.errors import CheckpointError, listing
 from engram_deploy.models.peft_recipe import PeftConfig
-from engram_deploy.models.spec import EngramSpec, ModelSpec
+from engram_deploy.models.spec import EngramSpec
 
 _WEIGHT_FILES = ("engram_adapters.safetensors", "engram_weights.pt")
 _SUPPORTED = {
     "engine": ("deepseek",),
     "table_spec": ("ENG_DEEPSEEK_V1",),
     "table_source": ("memory",),
-    "layer_container_path": ("model.layers", "layers"),
 }
 
 
-def locate_adapter(adapter: PathLike, trained_base: bool) -> Path:
+@dataclass(frozen=True)
+class Adapter:
+    spec: EngramSpec
+    tensors: dict[str, Tensor]  # under the reference model's names
+    largest: dict[str, float]  # as in `Checkpoint`
+    labels: dict[str, str]
+    text_source: TextSource
+    mappings: tuple[mmap.mmap, ...]
+
+
+def locate_adapter(adapter: PathLike | None, trained_base: bool) -> Path | None:
     """Refuses what its config alone shows to be unusable, before the base model is read."""
+    if adapter is None:
+        if trained_base:
+            raise CheckpointError("--trained-base is for an --adapter.")
+        return None
 
     def check(folder: Path) -> None:
-        mode = _read_config(folder).train_mode
+        mode = read_config(folder).train_mode
         if mode not in (None, "engram_only") and not trained_base:
             raise CheckpointError(
                 f"The adapter's train_mode is {mode!r:.40}, so training changed the base model, "
@@ -39,24 +56,47 @@ def locate_adapter(adapter: PathLike, trained_base: bool) -> Path:
             )
 
     path = locate(adapter, check=check, weights=_WEIGHT_FILES)
-    check(path if path.is_dir() else path.parent)
+    check(path)
     return path
 
 
 def with_adapter(base: Checkpoint, path: Path, accept: Accept) -> Checkpoint:
+    if base.spec.engram:
+        raise CheckpointError("The base model has Engram layers of its own, and takes no adapter.")
+    refuse_unsupported(
+        read_config(path).model_dump(), {"layer_container_path": ("model.layers", "layers")}
+    )
+    found = read_adapter(path, base.text_source, base.spec.dim, base.spec.n_layers, accept)
+    return dataclasses.replace(
+        base,
+        spec=base.spec.model_copy(update={"engram": found.spec}),
+        tensors=base.tensors | found.tensors,
+        largest=base.largest | found.largest,
+        labels=base.labels | found.labels,
+        text_source=found.text_source,
+        module=None,  # a live base model alone is no longer the truth
+        base=base,
+        mappings=(*base.mappings, *found.mappings),
+    )
+
+
+def read_adapter(
+    path: Path, base_text: TextSource, dim: int, blocks: int, accept: Accept = lambda engram: None
+) -> Adapter:
+    """For a base model with that many `blocks`, of width `dim`."""
     folder = path if path.is_dir() else path.parent
-    _check_fits(config := _read_config(folder), base.spec)
-    text_source = dataclasses.replace(base.text_source, adapter=folder)
+    _check_fits(config := read_config(folder), dim, blocks)
+    text_source = dataclasses.replace(base_text, adapter=folder)
     content = text_source.text.tokenizer
     tokenizer = parse_tokenizer(content) if content else None
-    engram = config.spec(tokenizer, base.spec.vocab_size)
+    engram = config.spec(tokenizer, base_text.vocab_size)
     accept(engram)
 
     candidates = [folder / name for name in _WEIGHT_FILES] if path.is_dir() else [path]
     if not (found := [file for file in candidates if file.is_file()]):
         raise CheckpointError(f"{folder} holds no {_WEIGHT_FILES[0]}.")
     stored = read_weights(found[0])
-    parts = list(_parts(engram, base.spec.dim))
+    parts = list(_parts(engram, dim))
     largest = match_tensors(
         stored.tensors,
         {label: shape for _, labels, shape in parts for label in labels},
@@ -67,21 +107,13 @@ def with_adapter(base: Checkpoint, path: Path, accept: Accept) -> Checkpoint:
     for name, labels, _ in parts:
         pieces = [stored.tensors[label] for label in labels]
         tensors[name] = torch.cat(pieces) if len(pieces) > 1 else pieces[0]  # tables stay mapped
-    spec = base.spec.model_copy(update={"engram": engram})
-    return dataclasses.replace(
-        base,
-        spec=spec,
-        tensors=base.tensors | tensors,
-        largest=base.largest | largest,
-        labels=base.labels | {name: labels[0] for name, labels, _ in parts},
-        text_source=text_source,
-        module=None,  # a live base model alone is no longer the truth
-        base=base,
-        mappings=(*base.mappings, *stored.mappings),
-    )
+    names = {name: labels[0] for name, labels, _ in parts}
+    return Adapter(engram, tensors, largest, names, text_source, tuple(stored.mappings))
 
 
-def _read_config(folder: Path) -> PeftConfig:
+def read_config(path: Path) -> PeftConfig:
+    """Of an adapter's folder, or of the folder that its weights file is in."""
+    folder = path.parent if path.is_file() else path
     fields: Mapping[str, Any] = {}
     lora = [path.name for path in sorted(folder.glob("adapter_*"))]
     if not lora:
@@ -98,14 +130,12 @@ def _read_config(folder: Path) -> PeftConfig:
     return validate(PeftConfig, fields, "adapter config")
 
 
-def _check_fits(config: PeftConfig, base: ModelSpec) -> None:
-    if base.engram:
-        raise CheckpointError("The base model has Engram layers of its own, and takes no adapter.")
-    if config.hidden_size not in (None, base.dim) or max(config.target_layers) >= base.n_layers:
+def _check_fits(config: PeftConfig, dim: int, blocks: int) -> None:
+    if config.hidden_size not in (None, dim) or max(config.target_layers) >= blocks:
         raise CheckpointError(
             f"The adapter is for another base model: it has hidden_size {config.hidden_size} and "
-            f"target_layers {list(config.target_layers)}, and the base has {base.n_layers} blocks "
-            f"of width {base.dim}."
+            f"target_layers {list(config.target_layers)}, and the base has {blocks} blocks "
+            f"of width {dim}."
         )
 
 

@@ -1,4 +1,4 @@
-"""Loading a Hugging Face encoder through transformers, with its own code only if trusted."""
+"""Loading a Hugging Face model through transformers, with its own code only if trusted."""
 
 import inspect
 import os
@@ -39,7 +39,7 @@ _LOADERS = {
     "ForSequenceClassification": "AutoModelForSequenceClassification",
     "ForTokenClassification": "AutoModelForTokenClassification",
 }
-_BARE = "AutoModel"
+_BARE, CAUSAL = "AutoModel", "AutoModelForCausalLM"
 _GENERATORS = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"
 _WEIGHTS = (
     *("model.safetensors", "model.safetensors.index.json"),
@@ -64,6 +64,23 @@ def read_encoder(
     """A live module comes with no example, so it can be run but not traced."""
     if isinstance(source, nn.Module):
         return live_encoder(source, None)
+    if not holds_encoder(source, revision):
+        raise CheckpointError(
+            f"{str(source)[:200]} is not a transformers folder of a masked model, a classifier or "
+            "a bare encoder. Compare other modules from Python, or with a recording (--expected)."
+        )
+    module, folder, config = load_pretrained(source, revision, trust_remote_code)
+    with _quietly():
+        tokenizer = _tokenizer(folder, {**config, "name_or_path": source})
+    alphabet = config.get("alphabet")
+    encoder = live_encoder(module, _example(module), None if alphabet else tokenizer, alphabet)
+    return replace(encoder, is_saved=True)
+
+
+def load_pretrained(
+    source: PathLike, revision: str | None, trust_remote_code: bool, loader: str | None = None
+) -> tuple[Any, Path, dict[str, Any]]:
+    """The model, its folder and its config. Without a `loader`, it is an encoder's."""
 
     def check(folder: Path) -> None:
         config = read_json(folder / "config.json")
@@ -73,21 +90,33 @@ def read_encoder(
                 f"{source} has code of its own (auto_map), which decides what it computes. Read "
                 "that code and, if you trust it, pass --trust-remote-code to run it."
             )
+        if loader == CAUSAL:
+            _check_decodes(config, source)
 
-    if not holds_encoder(source, revision):
-        raise CheckpointError(
-            f"{str(source)[:200]} is not a transformers folder of a masked model, a classifier or "
-            "a bare encoder. Compare other modules from Python, or with a recording (--expected)."
-        )
     path = locate(source, revision, check, _WEIGHTS, code=trust_remote_code)
     check(folder := path if path.is_dir() else path.parent)
     config = read_json(folder / "config.json")
     with progress("Loading the model through transformers"), _quietly():
-        module = _load(folder, config, trust_remote_code)
-        tokenizer = _tokenizer(folder, {**config, "name_or_path": source})
-    alphabet = config.get("alphabet")
-    encoder = live_encoder(module, _example(module), None if alphabet else tokenizer, alphabet)
-    return replace(encoder, is_saved=True)
+        return (
+            _load(folder, config, loader or str(_loader(config)), trust_remote_code),
+            folder,
+            config,
+        )
+
+
+def _check_decodes(config: Mapping[str, Any], source: PathLike) -> None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    family, own = str(config.get("model_type")), config.get("auto_map")
+    is_known = family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or (
+        isinstance(own, dict) and CAUSAL in own
+    )
+    if not is_known or config.get("is_encoder_decoder"):
+        raise CheckpointError(
+            f"{source} has model_type {family!r:.60}, which transformers does not load as a "
+            "decoder alone. An encoder's config must name its class in `architectures`. Build any "
+            "other model in Python, and trace it with `export_module`."
+        )
 
 
 def _architecture(config: Mapping[str, Any]) -> str:
@@ -109,10 +138,10 @@ def _loader(config: Mapping[str, Any]) -> str | None:
     return _BARE if is_bare and not config.get("is_encoder_decoder") else None
 
 
-def _load(folder: Path, fields: Mapping[str, Any], trust_remote_code: bool) -> Any:
+def _load(folder: Path, fields: Mapping[str, Any], kind: str, trust_remote_code: bool) -> Any:
     import transformers
 
-    loader = getattr(transformers, str(_loader(fields)))
+    loader = getattr(transformers, kind)
     try:
         with reporting_memory():
             module, report = loader.from_pretrained(
@@ -125,7 +154,9 @@ def _load(folder: Path, fields: Mapping[str, Any], trust_remote_code: bool) -> A
             )
             if fields.get("auto_map"):
                 _undo_initialization(module, folder)
-            if module._supports_sdpa:
+            # With sdpa, transformers silently leaves out the cap that Gemma 2 puts on its scores.
+            is_capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
+            if module._supports_sdpa and not is_capped:
                 module.set_attn_implementation("sdpa")
     except OutOfMemoryError:
         raise

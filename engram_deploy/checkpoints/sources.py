@@ -2,14 +2,15 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from engram_deploy.bundle import PathLike, user_path
-from engram_deploy.checkpoints.checkpoint import Accept, Checkpoint
+from engram_deploy.checkpoints.checkpoint import Accept, Checkpoint, OtherTensorsError
 from engram_deploy.checkpoints.configs import read_json
 from engram_deploy.checkpoints.hub import hub_id, locate
 from engram_deploy.checkpoints.huggingface import (
@@ -27,11 +28,15 @@ from engram_deploy.checkpoints.weight_files import (
     read_weights,
     without_wrappers,
 )
-from engram_deploy.errors import CheckpointError, listing
+from engram_deploy.errors import CheckpointError, UnsupportedModelError, listing
 from engram_deploy.models.spec import ModelSpec
 from engram_deploy.progress import progress
 
 Source = str | os.PathLike[str] | nn.Module
+_TRACE_IT = (
+    "If it is not a LLaMA-style decoder, build it in Python and trace it with "
+    "`export_module(..., cache=True)`."
+)
 ConfigLike = object  # a JSON file's path, a mapping, a dataclass or a namespace
 
 
@@ -55,13 +60,11 @@ def read_checkpoint(
             f"The source is a {type(source).__name__}. Give a folder, a weights file, "
             "a Hugging Face id or an nn.Module."
         )
-    if trained_base and adapter is None:
-        raise CheckpointError("--trained-base is for an --adapter.")
     for path in source, adapter:  # a mistyped path is reported before anything is downloaded
         if path is not None and not isinstance(path, nn.Module):
             hub_id(path)
     given = None if config is None else _config_fields(config)
-    adapter_path = None if adapter is None else locate_adapter(adapter, trained_base)
+    adapter_path = locate_adapter(adapter, trained_base)
     if isinstance(source, nn.Module):
         checkpoint = _read_module(unwrapped(source), given, accept, max_length)
     else:
@@ -76,13 +79,15 @@ def _read_module(
     module: nn.Module, config: Mapping[str, Any] | None, accept: Accept, max_length: int | None
 ) -> Checkpoint:
     if config is None and not hasattr(module, "config"):
-        raise CheckpointError("A live module needs its config: pass config=.")
+        raise CheckpointError(f"A live module needs its config: pass config=. {_TRACE_IT}")
     config = _config_fields(module.config) if config is None else config
-    accept((spec := _spec(config, max_length)).engram)
     tensors = {n: t if t.is_meta else t.cpu() for n, t in module.state_dict().items()}
+    with _pointing_to_tracing(tensors):
+        accept((spec := _spec(config, max_length)).engram)
+        checkpoint = _reader(config)(spec, without_wrappers(tensors))
     generation = getattr(module, "generation_config", None)
     return dataclasses.replace(
-        _reader(config)(spec, without_wrappers(tensors)),
+        checkpoint,
         text_source=TextSource(
             config, spec.vocab_size, generation=generation and _as_dict(generation)
         ),
@@ -104,8 +109,10 @@ def _read_files(
 
     path = locate(source, revision, check)
     weights = find_weights(path) if path.is_dir() else path
-    with progress("Reading the checkpoint"):
-        stored = read_weights(weights)
+    with (
+        progress("Reading the checkpoint"),
+        _pointing_to_tracing((stored := read_weights(weights)).tensors),
+    ):
         config = _own_config(weights, stored, max_length) if config is None else config
         accept((spec := _spec(config, max_length)).engram)
         return dataclasses.replace(
@@ -115,6 +122,20 @@ def _read_files(
             ),
             mappings=tuple(stored.mappings),
         )
+
+
+@contextmanager
+def _pointing_to_tracing(names: Collection[str]) -> Iterator[None]:
+    """A model of another kind fails in many ways: in its config, or in the names of its tensors."""
+    try:
+        yield
+    except CheckpointError as error:
+        has_llama_layers = any(name.endswith((".wq.weight", ".q_proj.weight")) for name in names)
+        if isinstance(error, UnsupportedModelError) or (
+            has_llama_layers and not isinstance(error, OtherTensorsError)
+        ):
+            raise
+        raise CheckpointError(f"{error} {_TRACE_IT}") from error
 
 
 def _reader(config: Mapping[str, Any]) -> Callable[[ModelSpec, Mapping[str, Tensor]], Checkpoint]:

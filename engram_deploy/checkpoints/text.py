@@ -10,6 +10,7 @@ from typing import Any
 from engram_deploy.bundle.tokenizer import parse_tokenizer
 from engram_deploy.checkpoints.configs import read_json, validate
 from engram_deploy.checkpoints.tokenizer import (
+    BuiltTokenizer,
     TokenizerFiles,
     build_tokenizer,
     has_vocabulary,
@@ -45,6 +46,7 @@ class TextSource:
     folder: Path | None = None
     generation: Mapping[str, Any] | None = None  # a live module's, in place of the file
     adapter: Path | None = None
+    built: BuiltTokenizer | None = None  # one that came with a live module, in place of files
 
     @cached_property
     def text(self) -> Text:
@@ -67,6 +69,10 @@ class TextSource:
                 and built.eos_id not in (None, *fields["stop_ids"])
             ):
                 fields["stop_ids"] = [built.eos_id]
+        elif self.built:
+            tokenizer, fields["chat"] = self.built.content, self.built.chat
+            if not fields["stop_ids"] and self.built.eos_id is not None:
+                fields["stop_ids"] = [self.built.eos_id]
         return Text(_checked(validate(TextSpec, fields), self.vocab_size), tokenizer)
 
     def _base_chat(self, files: TokenizerFiles, tokenizer: bytes) -> Any:

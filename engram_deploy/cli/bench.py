@@ -74,6 +74,7 @@ def bench(
             threads,
             source,
             device,
+            trust_remote_code,
             config=config,
             revision=revision,
             adapter=adapter,

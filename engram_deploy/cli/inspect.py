@@ -6,8 +6,8 @@ from engram_deploy.errors import BundleError
 
 if TYPE_CHECKING:
     from engram_deploy.bundle import Bundle
-    from engram_deploy.bundle.manifest import Encoder
-    from engram_deploy.models.spec import EngramSpec, ModelSpec
+    from engram_deploy.bundle.manifest import Decoder, Encoder
+    from engram_deploy.models.spec import EngramSpec
 
 
 def inspect(bundle: BundleArgument, as_json: JsonOption = False) -> None:
@@ -32,7 +32,7 @@ def _facts(bundle: "Bundle") -> Iterator[tuple[str, str]]:
     yield "Bundle", f"{bundle.path}, format {manifest.format_version}, by {manifest.producer}"
     yield "Options", ", ".join(f"{name} {value}" for name, value in options if value is not None)
     model = manifest.model
-    yield from _decoder(model.spec) if model.kind == "decoder" else _encoder(model)
+    yield from _decoder(model) if model.kind == "decoder" else _encoder(model)
     if manifest.text.alphabet:
         yield "Text", f"alphabet {''.join(manifest.text.alphabet)!r}"
     else:
@@ -48,13 +48,30 @@ def _facts(bundle: "Bundle") -> Iterator[tuple[str, str]]:
             yield "Engine", str(error)
 
 
-def _decoder(spec: "ModelSpec") -> Iterator[tuple[str, str]]:
+def _decoder(decoder: "Decoder") -> Iterator[tuple[str, str]]:
+    from engram_deploy.models.spec import ModelSpec
+
+    spec = decoder.spec
+    if isinstance(spec, ModelSpec):
+        heads = f"{spec.n_heads} heads ({spec.n_kv_heads} for keys)"
+        model = f"{spec.n_layers} blocks of width {spec.dim}, {heads}"
+    else:
+        model = (
+            f"traced from {spec.module}, {spec.n_layers} attention layers of {spec.n_heads} heads"
+        )
     yield (
         "Model",
-        f"{spec.n_layers} blocks of width {spec.dim}, {spec.n_heads} heads ({spec.n_kv_heads} for "
-        f"keys), vocabulary {spec.vocab_size:,}" + ("" if spec.causal else "; cannot decode"),
+        f"{model}, vocabulary {spec.vocab_size:,}" + ("" if spec.causal else "; cannot decode"),
     )
-    yield "Engram", _engram(spec.engram) if spec.engram else "none"
+    if spec.engram is None:
+        yield "Engram", "none"
+    elif decoder.traced:
+        yield "Engram", _engram(", ".join(decoder.traced.engram_layers), spec.engram)
+    else:
+        yield (
+            "Engram",
+            _engram(f"before blocks {', '.join(map(str, spec.engram.layers))}", spec.engram),
+        )
 
 
 def _encoder(encoder: "Encoder") -> Iterator[tuple[str, str]]:
@@ -69,9 +86,9 @@ def _encoder(encoder: "Encoder") -> Iterator[tuple[str, str]]:
             yield title, f"{tensor.name}, {tensor.dtype} [{', '.join(map(str, tensor.shape))}]"
 
 
-def _engram(spec: "EngramSpec") -> str:
+def _engram(place: str, spec: "EngramSpec") -> str:
     rows = sum(layer.rows for layer in spec.layers.values())
     return (
-        f"before blocks {', '.join(map(str, spec.layers))}; {spec.heads} heads each, span "
+        f"{place}; {spec.heads} heads each, span "
         f"{spec.span}; {rows:,} table rows of {spec.d_mem}; fusion {spec.fusion}"
     )

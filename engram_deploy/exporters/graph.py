@@ -164,7 +164,7 @@ class Graph:
                 self.main.register_initializer(value)
         common.RemoveUnusedNodesPass()(self.model)
 
-    def finish(self) -> ir.Model:
+    def finish(self, keep_notes: bool = False) -> ir.Model:
         self.tidy()
         for value, tensor in self.defaults.items():  # any earlier, it would pass for a constant
             value.const_value = tensor
@@ -173,6 +173,6 @@ class Graph:
         common.NameFixPass()(self.model)
         for value in omitted:  # an optional output is left out by having no name
             value.name = ""
-        # A trace's notes hold paths and lines of the user's code.
-        common.ClearMetadataAndDocStringPass()(self.model)
+        if not keep_notes:  # a trace's notes hold paths and lines of the user's code
+            common.ClearMetadataAndDocStringPass()(self.model)
         return self.model

@@ -1,7 +1,7 @@
 """An export from end to end: read, write, verify, and only then replace an earlier bundle."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -13,9 +13,16 @@ from engram_deploy.bundle import Bundle, PathLike, user_path
 from engram_deploy.bundle.manifest import MAX_LENGTH, ExportOptions, Verification
 from engram_deploy.bundle.staging import staged
 from engram_deploy.checkpoints import ConfigLike, Source, read_checkpoint
+from engram_deploy.checkpoints.decoders import (
+    LiveDecoder,
+    live_decoder,
+    read_decoder,
+    reason_to_trace,
+)
 from engram_deploy.checkpoints.encoders import LiveEncoder, live_encoder
 from engram_deploy.checkpoints.pretrained import holds_encoder, read_encoder
 from engram_deploy.errors import ExportError, ParityError, field_problems, reporting_memory
+from engram_deploy.exporters.caching.writer import write_cached
 from engram_deploy.exporters.limits import check_tables_fit
 from engram_deploy.exporters.tracing.writer import write_traced
 from engram_deploy.exporters.writer import write_bundle
@@ -29,15 +36,16 @@ from engram_deploy.options import (
     WeightType,
 )
 from engram_deploy.parity.checks import Settings
-from engram_deploy.parity.module_check import ModuleCheck
-from engram_deploy.parity.samples import Sample
+from engram_deploy.parity.module_check import EncoderCheck, LiveCheck
+from engram_deploy.parity.samples import Sample, decoder_rows
+from engram_deploy.parity.traced_check import TracedCheck
 from engram_deploy.parity.verification import (
     Check,
     check_bundle,
     check_settings,
-    sample_rows,
     source_check,
 )
+from engram_deploy.progress import note
 from engram_deploy.runtimes.backends.device import gpu_problem
 
 # A TensorRT engine holds and reads its whole cache at every step, however little is filled.
@@ -73,19 +81,33 @@ def export(
     `source` is a folder, a weights file, a Hugging Face id, or a live module with its `config`.
     `adapter` is a folder or id saved by engram-peft, of which `source` is the base model. If
     training changed the base too, `trained_base` confirms that `source` is the changed one.
-    An encoder's folder may have code of its own, which runs only with `trust_remote_code`.
+    A Hugging Face model whose graph is not written by hand is loaded by transformers, and traced.
+    Its folder may have code of its own, which runs only with `trust_remote_code`.
     The keywords after `verify` are those of the function of that name.
     """
     options = _options(locals())
     sample, settings = Sample(text, fasta, ids), _settings(options, check_length)
     destination = user_path(bundle).resolve()
     with staged(destination) as folder, reporting_memory():
-        has_decoder_options = config is not None or adapter is not None or trained_base
-        if not has_decoder_options and holds_encoder(source, revision):
-            encoder = read_encoder(source, revision, trust_remote_code)
-            written = _write_encoder(
-                encoder, options, max_length, folder, verify and settings, sample
+        live: LiveEncoder | LiveDecoder | None = None
+        if (
+            config is None
+            and adapter is None
+            and not trained_base
+            and holds_encoder(source, revision)
+        ):
+            live = read_encoder(source, revision, trust_remote_code)
+        elif config is None and (reason := reason_to_trace(source, revision, max_length)):
+            note(f"No graph is written by hand for {reason}, so the model is traced.")
+            live = read_decoder(
+                source,
+                revision=revision,
+                adapter=adapter,
+                trained_base=trained_base,
+                trust_remote_code=trust_remote_code,
             )
+        if live:
+            written = _write_live(live, options, max_length, folder, verify and settings, sample)
             return dataclasses.replace(written, path=destination)
         checkpoint = read_checkpoint(
             source,
@@ -105,7 +127,7 @@ def export(
             raise ExportError(
                 f"max_length is {max_length:,}, but the model's max_seq_len is {context:,}."
             )
-        rows = sample_rows(sample, checkpoint, options.max_length)
+        rows = decoder_rows(sample, checkpoint.text, checkpoint.spec, options.max_length)
         written = write_bundle(checkpoint, options, folder, rows)
         if verify:
             written = _verified(
@@ -119,6 +141,7 @@ def export_module(
     example_inputs: Any,
     bundle: PathLike,
     *,
+    cache: bool = False,
     tokenizer: Any = None,
     alphabet: Mapping[str, int] | None = None,
     mask_id: int | None = None,
@@ -141,21 +164,28 @@ def export_module(
     """Traces a module into the folder `bundle`, and leaves the module unchanged.
 
     `example_inputs` is a dict of keywords, a tuple of arguments or the ids alone, of any size.
+    With `cache`, the module is a decoder: its plain forward gets a cache, so that it can generate.
     `tokenizer` is one of transformers or tokenizers, or where one was saved. An `alphabet` maps
     letters to ids instead. `mask_id` makes it a masked model, and `labels` a classifier, where the
     tokenizer or a transformers config does not say so. The other keywords are those of `export`.
     """
     options = _options(locals())
     sample, settings = Sample(text, fasta, ids), _settings(options, check_length)
-    encoder = live_encoder(module, example_inputs, tokenizer, alphabet, mask_id, labels)
+    live: LiveEncoder | LiveDecoder
+    if not cache:
+        live = live_encoder(module, example_inputs, tokenizer, alphabet, mask_id, labels)
+    elif mask_id is None and labels is None:
+        live = live_decoder(module, example_inputs, tokenizer, alphabet)
+    else:
+        raise ExportError("mask_id and labels are for encoders, and cache=True is for decoders.")
     destination = user_path(bundle).resolve()
     with staged(destination) as folder, reporting_memory():
-        written = _write_encoder(encoder, options, max_length, folder, verify and settings, sample)
+        written = _write_live(live, options, max_length, folder, verify and settings, sample)
     return dataclasses.replace(written, path=destination)
 
 
-def _write_encoder(
-    encoder: LiveEncoder,
+def _write_live(
+    live: LiveEncoder | LiveDecoder,
     options: ExportOptions,
     max_length: int | None,
     folder: Path,
@@ -165,10 +195,14 @@ def _write_encoder(
     """Verifies it too, if given `settings`."""
     if max_length is None:
         options = options.model_copy(update={"max_length": _DEFAULT_CONTEXT[options.target]})
-    written = write_traced(encoder, options, max_length is not None, folder)
-    if not settings:
-        return written
-    return _verified(written, ModuleCheck(written, encoder, settings, sample).run, settings)
+    check: Callable[[Settings, Sample], LiveCheck]
+    if isinstance(live, LiveEncoder):
+        written = write_traced(live, options, max_length is not None, folder)
+        check = partial(EncoderCheck, written, live)
+    else:
+        written = write_cached(live, options, max_length is not None, folder)
+        check = partial(TracedCheck, written, live)
+    return _verified(written, check(settings, sample).run, settings) if settings else written
 
 
 def _options(arguments: Mapping[str, Any]) -> ExportOptions:

@@ -1,6 +1,8 @@
 """The Engram layer: hash the n-grams ending at each token, look them up, gate and fuse."""
 
 import math
+from collections.abc import Mapping
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +75,7 @@ class Table(nn.Module):
 
 
 class Engram(nn.Module):
-    """Returns what to add to the residual stream."""
+    """Returns what to add to `hidden`: `[B, T, dim]`, or with streams `[B, T, branches, dim]`."""
 
     def __init__(self, spec: EngramSpec, layer: int, dim: int) -> None:
         super().__init__()
@@ -81,8 +83,8 @@ class Engram(nn.Module):
         memory, channels = spec.heads * spec.d_mem, spec.branches * dim
         self.hash = NgramHash(spec, layer)
         self.embedding = Table(spec, layer)
-        self.value_proj = nn.Linear(memory, dim, bias=False)
-        self.key_proj = nn.Linear(memory, channels, bias=False)
+        self.value_proj = nn.Linear(memory, dim, bias=spec.biases)
+        self.key_proj = nn.Linear(memory, channels, bias=spec.biases)
         self.norm_q = RMSNorm(dim, spec.norm_eps, spec.branches)
         self.norm_k = RMSNorm(dim, spec.norm_eps, spec.branches)
         if spec.fusion == "normed_conv":
@@ -104,11 +106,22 @@ class Engram(nn.Module):
             nn.init.zeros_(narrow.weight)
             self.fusion_mlp = nn.Sequential(widen, nn.GELU(), narrow)
 
+    @classmethod
+    def from_tensors(
+        cls, spec: EngramSpec, layer: int, dim: int, tensors: Mapping[str, Tensor]
+    ) -> Self:
+        """It shares `tensors`, which go by their names in the whole model."""
+        with torch.device("meta"):
+            module = cls(spec, layer, dim)
+        own = {name: tensors[f"engrams.{layer}.{name}"] for name, _ in module.named_parameters()}
+        module.load_state_dict(module.state_dict() | own, assign=True)
+        return module.requires_grad_(False)
+
     def forward(self, hidden: Tensor, ids: Tensor, past: Past | None = None) -> Tensor:
         past = past or Past()
         memory = self.embedding(self.hash(ids, past)).to(hidden.dtype)
         keys = self.norm_k(self.key_proj(memory).unflatten(2, (-1, self.dim)))
-        queries = self.norm_q(hidden[:, :, None])  # [B, T, branches, dim]
+        queries = self.norm_q(hidden if self.spec.streams else hidden[:, :, None])
         score = (queries.float() * keys.float()).sum(-1, keepdim=True) / math.sqrt(self.dim)
         gate = torch.sigmoid(
             score.sign() * score.abs().clamp_min(1e-6).sqrt() / self.spec.gate_temp
@@ -116,7 +129,7 @@ class Engram(nn.Module):
         values = gate.to(hidden.dtype) * self.value_proj(memory)[:, :, None]
         if self.spec.fusion != "none":
             values = values + self._fuse(values, past).unflatten(2, (-1, self.dim))
-        return values.sum(2)
+        return values if self.spec.streams else values.sum(2)
 
     def _fuse(self, values: Tensor, past: Past) -> Tensor:  # -> [B, T, branches * dim]
         spec, length = self.spec, values.shape[1]

@@ -36,6 +36,7 @@ class PeftConfig(BaseModel):
     hidden_size: Width | None = None
     tokenizer_name_or_path: str | None = None
     train_mode: str | None = None
+    layer_container_path: str | None = None
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:

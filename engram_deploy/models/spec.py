@@ -1,7 +1,7 @@
 """What a model computes, as plain data. Every source format is reduced to this."""
 
 from itertools import accumulate
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -60,6 +60,8 @@ class EngramSpec(Frozen):
     id_map: tuple[NonNegativeInt, ...] | None = None  # applied to ids and pad before hashing
     d_mem: Width
     branches: Width = 1  # share the value; have their own keys, norms and conv; are summed
+    streams: bool = False  # instead, each branch reads and returns a residual stream of its own
+    biases: bool = False  # of the key and value projections
     norm_eps: Positive = 2.0**-23  # torch.nn.RMSNorm's default in fp32
     gate_temp: Positive = 1.0
     # v + conv(v), v + MLP(taps of v), v + SiLU(conv(RMSNorm(v))), or v alone.
@@ -147,6 +149,8 @@ class ModelSpec(Frozen):
             )
         if self.head_dim % 2:
             raise ValueError(f"rotary embeddings need an even head size, not {self.head_dim}")
+        if self.engram and self.engram.streams:
+            raise ValueError("this decoder has one residual stream, and its Engram layers several")
         if self.engram and max(self.engram.layers) >= self.n_layers:
             raise ValueError(
                 f"layer_inject_ids names block {max(self.engram.layers)}, "
@@ -161,6 +165,22 @@ class ModelSpec(Frozen):
     @property
     def causal(self) -> bool:
         return self.engram is None or self.engram.lookahead == 0
+
+
+class TracedSpec(Frozen):
+    """What is known of a decoder that was traced from a module. Its graph holds the rest."""
+
+    module: str  # the class's name
+    vocab_size: int = Field(gt=0, le=MAX_VOCABULARY)
+    dim: Width  # of what the output matrix reads
+    n_layers: NonNegativeInt  # of attention
+    n_heads: NonNegativeInt  # in the widest of those
+    engram: EngramSpec | None = None  # numbered in the module's order, with the first's fusion
+
+    causal: ClassVar[bool] = True
+
+
+DecoderSpec = ModelSpec | TracedSpec
 
 
 class ChatSpec(Frozen):

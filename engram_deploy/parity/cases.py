@@ -4,13 +4,18 @@ import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import cycle
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from engram_deploy.models.spec import ModelSpec
+from engram_deploy.models.spec import DecoderSpec, ModelSpec
 from engram_deploy.runtimes import Model
 
+if TYPE_CHECKING:
+    from torch import nn
+
+SAMPLE = "your sample"
+STEP_CASES = ("ragged", "token by token", "batched")  # enough for a graph that is not being run
 _EVERY_LENGTH_UP_TO = 40  # beyond it, only the lengths around each of the fusion's taps
 _CHUNKS = (1, 7, 2, 13, 3, 1, 29)
 _LONG_CHUNK = 1024
@@ -94,7 +99,7 @@ def in_chunks(
     return Case(name, rows, feeds, rewinds)
 
 
-def short_lengths(spec: ModelSpec) -> list[int]:
+def short_lengths(spec: DecoderSpec) -> list[int]:
     """From 1 to past the point where the fusion's oldest tap has a whole n-gram."""
     if spec.engram is None:
         return list(range(1, 9))
@@ -117,7 +122,27 @@ def decoder_length(spec: ModelSpec, extent: Extent, whole_rows: bool) -> int:
     return extent.affordable(cost)
 
 
-def decoder_cases(spec: ModelSpec, extent: Extent, long: int | None, draw: Draw) -> list[Case]:
+def module_cost(module: "nn.Module", length: int, output_values: int) -> tuple[float, float]:
+    """As for a transformer of its size, which holds every head's scores several times."""
+    from torch import nn
+
+    tables = [m.weight for m in module.modules() if isinstance(m, nn.Embedding)]
+    width = max((table.shape[1] for table in tables), default=64)
+    weights = sum(p.numel() for p in module.parameters()) - sum(t.numel() for t in tables)
+    held = 16 * (width // 32 + 1) * length**2 + 16 * output_values
+    return 2 * weights * length * (1 + length / (6 * width)), held
+
+
+def sampled_decoder_cases(
+    spec: DecoderSpec, extent: Extent, long: int, sample: list[np.ndarray]
+) -> list[Case]:
+    """On random ids, and last on the user's `sample` if there is one."""
+    rng = np.random.default_rng(0)
+    cases = decoder_cases(spec, extent, long, lambda n: rng.integers(spec.vocab_size, size=n))
+    return cases + [at_once(SAMPLE, sample)] * bool(sample)
+
+
+def decoder_cases(spec: DecoderSpec, extent: Extent, long: int | None, draw: Draw) -> list[Case]:
     def rows(*lengths: int) -> list[np.ndarray]:
         return [draw(min(length, extent.length)) for length in lengths]
 
@@ -144,7 +169,7 @@ def decoder_cases(spec: ModelSpec, extent: Extent, long: int | None, draw: Draw)
     ]
 
 
-def _long_case(spec: ModelSpec, rows: list[np.ndarray]) -> Case:
+def _long_case(spec: DecoderSpec, rows: list[np.ndarray]) -> Case:
     case = in_chunks("long", rows, (_LONG_CHUNK,)) if spec.causal else at_once("long", rows)
     length, count = len(rows[0]), max(_LONG_LOGITS // spec.vocab_size, 2)
     if length <= count:

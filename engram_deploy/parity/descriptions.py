@@ -29,6 +29,10 @@ def encoder_differences(bundle: Bundle, source: LiveEncoder) -> list[str]:
     return _as_problems(names)
 
 
+def text_differences(bundle: Bundle, source: Text) -> list[str]:
+    return _as_problems(_of_text(bundle, source))
+
+
 def _as_problems(names: list[str]) -> list[str]:
     return [f"The bundle and the source differ in {listing(names, 8)}."] if names else []
 

@@ -11,7 +11,7 @@ import numpy as np
 from engram_deploy.bundle.manifest import Encoder, EncoderInput
 from engram_deploy.bundle.ports import Port
 from engram_deploy.errors import InputError, OutOfMemoryError, listing
-from engram_deploy.parity.cases import Case, Extent
+from engram_deploy.parity.cases import Case, Extent, module_cost
 from engram_deploy.parity.references import RECORDING, Outputs
 
 if TYPE_CHECKING:
@@ -134,15 +134,8 @@ class ModuleReference:
         )
 
     def _cost(self, length: int) -> tuple[float, float]:
-        """As for a transformer of its size, whose graph holds every head's scores several times."""
-        from torch import nn
-
-        tables = [m.weight for m in self._module.modules() if isinstance(m, nn.Embedding)]
-        width = max((table.shape[1] for table in tables), default=64)
-        weights = sum(p.numel() for p in self._module.parameters()) - sum(t.numel() for t in tables)
         sizes = (port.sized(batch=1, length=length) for port in self._encoder.outputs)
-        held = 16 * (width // 32 + 1) * length**2 + 16 * sum(map(math.prod, sizes))
-        return 2 * weights * length * (1 + length / (6 * width)), held
+        return module_cost(self._module, length, sum(map(math.prod, sizes)))
 
     def _draw(self, rows: int, length: int) -> Outputs:
         inputs, mask = {}, _mask(self._encoder)

@@ -1,20 +1,23 @@
-"""Checking an encoder's bundle against its live module.
+"""Checking a traced bundle against its live module.
 
-A bundle that rounds is checked in steps, as a decoder's is: the module with the stored numbers
+A bundle that rounds is checked in steps, as a checkpoint's is: the module with the stored numbers
 equals each graph in exact arithmetic; the backend is as close to that as rounding allows; and the
 rounding keeps within its budget.
 """
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import numpy as np
+from torch import nn
 
 from engram_deploy.bundle import Bundle
-from engram_deploy.bundle.manifest import Encoder
+from engram_deploy.bundle.manifest import Encoder, TracedFrom
 from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.checkpoints.encoders import LiveEncoder
-from engram_deploy.parity.cases import Case, Extent
+from engram_deploy.parity.cases import SAMPLE, Case, Extent
 from engram_deploy.parity.checks import (
     Noise,
     Run,
@@ -33,6 +36,7 @@ from engram_deploy.parity.graph_check import (
     graph_noise,
     other_graph,
 )
+from engram_deploy.parity.references import Reference
 from engram_deploy.parity.report import Findings, Loss
 from engram_deploy.parity.samples import Sample
 from engram_deploy.parity.stored_module import StoredModule
@@ -44,48 +48,89 @@ _SHORT = 256  # tokens in a case that is also run on the graph that the backend 
 _MASKED_SHARE = 0.15
 _RANDOM_ROWS, _RANDOM_LENGTH = 32, 64
 
+# Entered for each run of the module, in place of `in_fp32`.
+State = Callable[[], AbstractContextManager[None]]
 
-class ModuleCheck:
+
+class LiveCheck(ABC):
+    def __init__(
+        self, bundle: Bundle, module: nn.Module, described: Encoder | TracedFrom, settings: Settings
+    ) -> None:
+        self._bundle, self._module, self._settings = bundle, module, settings
+        self._options, self._stored = (
+            bundle.manifest.options,
+            StoredModule(module, bundle, described),
+        )
+        self._problems: list[str] = []
+
+    def run(self, model: Model) -> Findings:
+        """`model` is the bundle on its backend or, with none, its graph in exact arithmetic."""
+        reference = self._reference_in(self._stored.rounded if self._options.rounds else None)
+        extent, threads = Extent.of(model, self._settings.check_length), self._settings.threads
+        cases, few = self._cases(extent)
+        found = Findings(reference, reference.name, cases, problems=self._problems)
+        expected = run_reference(reference.outputs, cases, "Running the module")
+        actual = run_bundle(model, cases, "Running the bundle")
+        noise = partial(self._noise, model.graph_name, found, expected)
+        check_backend(model, threads, found, expected, actual, noise)
+        if graph := other_graph(self._bundle, model.graph_name):
+            found.cases += check_exact_graph(
+                self._bundle, graph, threads, reference, expected, few, self._problems, graph
+            )
+        if self._options.rounds:
+            found.loss = self._cost(model, actual, extent)
+        return found
+
+    @abstractmethod
+    def _reference_in(self, state: State | None) -> Reference: ...
+
+    @abstractmethod
+    def _cases(self, extent: Extent) -> tuple[list[Case], list[Case]]:
+        """All of them, and the few that are also run on the graph that the backend does not use."""
+
+    @abstractmethod
+    def _cost(self, model: Model, actual: Run, extent: Extent) -> Loss | None: ...
+
+    def _noise(self, graph: str, found: Findings, expected: Run, int8_inputs: bool) -> Noise:
+        open_graph = partial(open_exact, self._bundle, graph, self._settings.threads)
+
+        def with_int8_inputs(case: Case, draw: int) -> dict[str, np.ndarray]:
+            rounded = partial(self._stored.rounded, draw)
+            return self._reference_in(rounded).outputs(case)
+
+        sources: list[Noise] = [partial(reference_errors, expected, with_int8_inputs)] * int8_inputs
+        sources += [graph_noise(open_graph, found, expected)] * (self._options.precision != "fp32")
+
+        def errors(cases: Sequence[Case], draw: int) -> list[Tolerance]:
+            return [error for source in sources for error in source(cases, draw)]
+
+        return errors
+
+
+class EncoderCheck(LiveCheck):
     def __init__(
         self, bundle: Bundle, source: LiveEncoder, settings: Settings, sample: Sample
     ) -> None:
         encoder = bundle.manifest.model
         assert isinstance(encoder, Encoder)
-        self._bundle, self._encoder, self._settings = bundle, encoder, settings
-        self._options, self._problems = bundle.manifest.options, encoder_differences(bundle, source)
-        self._truth = self._reference = ModuleReference(encoder, source.module)
-        if self._options.rounds:
-            self._stored = StoredModule(source.module, bundle, encoder)
-            self._reference = ModuleReference(encoder, source.module, self._stored.rounded)
-        self._source = source
+        super().__init__(bundle, source.module, encoder, settings)
+        self._encoder, self._drawing = encoder, ModuleReference(encoder, source.module)
+        self._problems += encoder_differences(bundle, source)
         codec = make_codec(source.text.spec, source.text.tokenizer, False) or open_codec(bundle)
         self._sample = sample.framed_rows(codec, encoder.vocab_size, self._options.max_length)
+        self._sampled: list[Case] = []
 
-    def run(self, model: Model) -> Findings:
-        """`model` is the bundle on its backend or, with none, its graph in exact arithmetic."""
-        options, reference = self._options, self._reference
-        extent = Extent.of(model, self._settings.check_length)
-        sampled = self._cases("your sample", self._sample, extent)
-        drawn = reference.cases(extent)
-        cases = drawn + sampled
-        found = Findings(reference, reference.name, cases, problems=self._problems)
-        expected = run_reference(reference.outputs, cases, "Running the module")
-        actual = run_bundle(model, cases, "Running the bundle")
-        threads, noise = (
-            self._settings.threads,
-            partial(self._noise, model.graph_name, found, expected),
+    def _reference_in(self, state: State | None) -> Reference:
+        return ModuleReference(self._encoder, self._module, state)
+
+    def _cases(self, extent: Extent) -> tuple[list[Case], list[Case]]:
+        self._sampled, drawn = (
+            self._masked(SAMPLE, self._sample, extent),
+            self._drawing.cases(extent),
         )
-        check_backend(model, threads, found, expected, actual, noise)
-        if graph := other_graph(self._bundle, model.graph_name):
-            few = [case for case in drawn if len(case.rows[0]) <= _SHORT]
-            found.cases += check_exact_graph(
-                self._bundle, graph, threads, reference, expected, few, self._problems, graph
-            )
-        if options.rounds:
-            found.loss = self._cost(model, sampled, actual, extent)
-        return found
+        return drawn + self._sampled, [case for case in drawn if len(case.rows[0]) <= _SHORT]
 
-    def _cases(self, name: str, rows: Sequence[np.ndarray], extent: Extent) -> list[Case]:
+    def _masked(self, name: str, rows: Sequence[np.ndarray], extent: Extent) -> list[Case]:
         """Rows of one length run together. A masked model is judged where it must predict."""
         rng, mask_id = np.random.default_rng(0), self._encoder.head.mask_id
         cases: list[Case] = []
@@ -97,32 +142,18 @@ class ModuleCheck:
                 masked[:, length // 2] = mask_id is not None
                 ids[masked] = mask_id or 0
                 label = f"{name}, part {len(cases) + 1}" if cases else name
-                cases.append(self._reference.case_of(label, ids, masked if masked.any() else None))
+                cases.append(self._drawing.case_of(label, ids, masked if masked.any() else None))
         return cases
 
-    def _noise(self, graph: str, found: Findings, expected: Run, int8_inputs: bool) -> Noise:
-        open_graph = partial(open_exact, self._bundle, graph, self._settings.threads)
-
-        def with_int8_inputs(case: Case, draw: int) -> dict[str, np.ndarray]:
-            rounded = partial(self._stored.rounded, draw)
-            return ModuleReference(self._encoder, self._source.module, rounded).outputs(case)
-
-        sources: list[Noise] = [partial(reference_errors, expected, with_int8_inputs)] * int8_inputs
-        sources += [graph_noise(open_graph, found, expected)] * (self._options.precision != "fp32")
-
-        def errors(cases: Sequence[Case], draw: int) -> list[Tolerance]:
-            return [error for source in sources for error in source(cases, draw)]
-
-        return errors
-
-    def _cost(self, model: Model, cases: list[Case], actual: Run, extent: Extent) -> Loss | None:
-        sample = "your sample" if cases else "random ids"
+    def _cost(self, model: Model, actual: Run, extent: Extent) -> Loss | None:
+        cases = self._sampled
+        sample = SAMPLE if cases else "random ids"
         if not cases:
             size = _RANDOM_ROWS, _RANDOM_LENGTH
             rows = np.random.default_rng(0).integers(self._encoder.vocab_size, size=size)
-            cases = self._cases(sample, list(rows), extent)
+            cases = self._masked(sample, list(rows), extent)
             actual = run_bundle(model, cases, "Measuring the rounding")
-        expected = run_reference(self._truth.outputs, cases, "Running the source")
+        expected = run_reference(self._drawing.outputs, cases, "Running the source")
         floats = [port.name for port in self._encoder.outputs if port.dtype == "float32"]
         name = LOGITS if LOGITS in floats else next(iter(floats), None)
         loss = None

@@ -15,12 +15,12 @@ from engram_deploy.errors import CheckpointError, OutOfMemoryError, reporting_me
 from engram_deploy.models.backbone import Transformer
 from engram_deploy.models.hashing import Hasher
 from engram_deploy.models.past import Past
-from engram_deploy.models.spec import ModelSpec
+from engram_deploy.models.spec import DecoderSpec, ModelSpec
 from engram_deploy.parity.cases import Case, at_once
 from engram_deploy.parity.noise import fp32_noise
 from engram_deploy.parity.references import Outputs, joined
 
-_Kept = np.ndarray | slice
+Kept = np.ndarray | slice
 
 
 class ModelReference:
@@ -31,13 +31,13 @@ class ModelReference:
 
     def outputs(self, case: Case) -> Outputs:
         with torch.no_grad():
-            return _by_row(case, self._logits, self.model.spec, {})
+            return outputs_by_row(case, self._logits, self.model.spec, {})
 
     def noisy_outputs(self, case: Case, draw: int) -> Outputs:
         with fp32_noise(self.model, draw):
             return self.outputs(case)
 
-    def _logits(self, ids: Tensor, kept: _Kept) -> Tensor:
+    def _logits(self, ids: Tensor, kept: Kept) -> Tensor:
         model = self.model
         return model.output(model.norm(model.hidden(ids, Past())[:, kept]))[0]
 
@@ -64,12 +64,12 @@ class LiveReference:
             in_fp32(module, self._spec, widen=self.is_exact),
             fp32_noise(module, draw),
         ):
-            return _by_row(case, self._logits, self._spec, _live_hashers(module))
+            return outputs_by_row(case, self._logits, self._spec, _live_hashers(module))
 
     def noisy_outputs(self, case: Case, draw: int) -> Outputs:
         return self.outputs(case, draw)
 
-    def _logits(self, ids: Tensor, kept: _Kept) -> Tensor:
+    def _logits(self, ids: Tensor, kept: Kept) -> Tensor:
         try:
             with reporting_memory():
                 outputs = named_outputs(
@@ -89,8 +89,8 @@ class LiveReference:
             ) from error
 
 
-def _by_row(
-    case: Case, logits: Callable[[Tensor, _Kept], Tensor], spec: ModelSpec, hashers: dict[int, Any]
+def outputs_by_row(
+    case: Case, logits: Callable[[Tensor, Kept], Tensor], spec: DecoderSpec, hashers: dict[int, Any]
 ) -> Outputs:
     kept = slice(None) if case.positions is None else case.positions
     hasher = Hasher(spec.engram) if spec.engram else None

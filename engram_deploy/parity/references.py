@@ -13,7 +13,7 @@ import numpy as np
 from engram_deploy.bundle.ports import HASH_ROWS, INPUT_IDS, LOGITS
 from engram_deploy.errors import InputError, listing
 from engram_deploy.models.hashing import Hasher
-from engram_deploy.models.spec import ModelSpec
+from engram_deploy.models.spec import DecoderSpec
 from engram_deploy.parity.cases import Case, Extent, at_once, decoder_cases
 
 MAX_RECORDED_BYTES = 8 << 30
@@ -41,7 +41,7 @@ class RecordedReference:
     """An .npz of `input_ids`, `logits` and, optionally, each layer's `hash_<layer>`."""
 
     name = RECORDING
-    spec: ModelSpec
+    spec: DecoderSpec
     arrays: Outputs
     _origins: dict[bytes, int] = field(default_factory=dict)  # the recorded row of each drawn one
 

@@ -5,20 +5,24 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from engram_deploy.bundle import PathLike, user_path
+from engram_deploy.bundle import Bundle, PathLike, user_path
 from engram_deploy.errors import InputError
 from engram_deploy.genomics.fasta import read_fasta
 from engram_deploy.genomics.streams import STANDARD_INPUT, read_text
 from engram_deploy.genomics.tokens import RecordTokenizer
 from engram_deploy.genomics.windows import framed
+from engram_deploy.models.spec import DecoderSpec
 from engram_deploy.runtimes import Model
 from engram_deploy.runtimes.inputs import checked_ids, parse_ids, row_lengths
-from engram_deploy.runtimes.text import required
+from engram_deploy.runtimes.text import make_codec, open_codec, required
 from engram_deploy.runtimes.text.codec import UNKNOWN, Codec
+
+if TYPE_CHECKING:
+    from engram_deploy.checkpoints.text import Text
 
 _ROW = 512
 _TOKENS, _FEWEST_TOKENS, _LOGITS = 8192, 1024, 1 << 26  # a large vocabulary gets fewer tokens
@@ -85,6 +89,18 @@ class Sample:
         else:
             row_lengths(self.ids)
             yield from self.ids
+
+
+def decoder_rows(
+    sample: Sample, text: "Text", spec: DecoderSpec, max_length: int, bundle: Bundle | None = None
+) -> list[np.ndarray]:
+    """Encoded as the source does it. Only a source that takes no text leaves that to the bundle."""
+    if not sample:
+        return []
+    codec = make_codec(text.spec, text.tokenizer, spec.causal)
+    return sample.rows(
+        codec or (open_codec(bundle) if bundle else None), spec.vocab_size, max_length
+    )
 
 
 def own_rows(model: Model) -> tuple[str, list[np.ndarray]]:

@@ -13,38 +13,38 @@ import torch
 
 from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.manifest import Decoder
-from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.checkpoints import Checkpoint
-from engram_deploy.errors import BackendError, OutOfMemoryError
+from engram_deploy.models.spec import ModelSpec
 from engram_deploy.options import Precision
-from engram_deploy.parity.cases import Case, Extent, at_once, decoder_cases, decoder_length
+from engram_deploy.parity.cases import (
+    STEP_CASES,
+    Case,
+    Extent,
+    decoder_length,
+    sampled_decoder_cases,
+)
 from engram_deploy.parity.checks import (
     Noise,
     Run,
     Settings,
-    compare,
     compare_exactly,
     compare_within,
     reference_errors,
     run_bundle,
     run_reference,
 )
-from engram_deploy.parity.cost import budget_for, context_gain, loss_of
+from engram_deploy.parity.decoder_cost import decoder_cost
 from engram_deploy.parity.descriptions import differences
 from engram_deploy.parity.exact_graph import read_graph
 from engram_deploy.parity.graph_check import check_backend, check_exact_graph, other_graph
 from engram_deploy.parity.noise import ActivationOverflow, rounding_activations
 from engram_deploy.parity.pytorch import LiveReference, ModelReference
 from engram_deploy.parity.references import Outputs, Reference
-from engram_deploy.parity.report import CaseResult, Findings, Loss
-from engram_deploy.parity.samples import own_rows
+from engram_deploy.parity.report import CaseResult, Findings
 from engram_deploy.parity.scrambled_hash import check_hash
 from engram_deploy.parity.stored_model import StoredModel
 from engram_deploy.parity.tolerances import ANY_FINITE, Tolerance
 from engram_deploy.runtimes import Model
-
-_SAMPLE = "your sample"
-_STEP_CASES = ("ragged", "token by token", "batched")  # enough for a graph that is not being run
 
 
 class SourceCheck:
@@ -61,6 +61,7 @@ class SourceCheck:
         owner = source.base or source
         self._live = None if owner.module is None else LiveReference(owner.module, owner.spec)
         self._speaks_for_itself = bool(self._live and self._live.is_exact and not source.base)
+        assert isinstance(decoder.spec, ModelSpec)
         self._problems = differences(bundle, decoder.spec, source)
 
     def run(self, model: Model) -> Findings:
@@ -85,16 +86,16 @@ class SourceCheck:
         check_backend(model, self._settings.threads, found, expected, actual, noise)
         found.cases += self._check_other_graph(graph, cases, expected)
         if options.rounds:
-            found.loss = self._cost(model, actual)
+            found.loss = decoder_cost(
+                model, self._truth, self._sample, actual, self._settings, self._problems
+            )
         found.hash_check = check_hash(self._source, self._sample) if self._sample else None
         return found
 
     def _cases(self, model: Model) -> list[Case]:
-        spec, rng = self._source.spec, np.random.default_rng(0)
-        extent = Extent.of(model, self._settings.check_length)
+        spec, extent = self._source.spec, Extent.of(model, self._settings.check_length)
         long = decoder_length(spec, extent, whole_rows=self._live is not None)
-        cases = decoder_cases(spec, extent, long, lambda n: rng.integers(spec.vocab_size, size=n))
-        return cases + [at_once(_SAMPLE, self._sample)] * bool(self._sample)
+        return sampled_decoder_cases(spec, extent, long, self._sample)
 
     @cached_property
     def _truth(self) -> Reference:
@@ -143,7 +144,7 @@ class SourceCheck:
     ) -> list[CaseResult]:
         if (graph := other_graph(self._bundle, running)) is None:
             return []
-        few, reference = [c for c in cases if c.name in _STEP_CASES], self._stored_reference(graph)
+        few, reference = [c for c in cases if c.name in STEP_CASES], self._stored_reference(graph)
         if self._options.precision != "fp32":
             expected = run_reference(reference.outputs, few, "Running PyTorch")
         return check_exact_graph(
@@ -185,25 +186,3 @@ class SourceCheck:
                 return [ANY_FINITE]
 
         return errors
-
-    def _cost(self, model: Model, actual: Run) -> Loss | None:
-        settings = self._settings
-        if self._sample:
-            case = actual.cases[-1]
-            actual = Run([case], actual.outputs[-1:], actual.failures)
-        else:
-            try:
-                case = at_once(*own_rows(model))
-            except OutOfMemoryError:
-                raise
-            except BackendError as error:
-                self._problems.append(f"The rounding could not be measured. {error}")
-                return None
-            actual = run_bundle(model, [case], "Measuring the rounding")
-        expected = run_reference(self._truth.outputs, [case], "Running the source")
-        (result,) = compare(expected, actual, ANY_FINITE)
-        gain = context_gain(expected.of(case)[LOGITS], self._sample)
-        budget = budget_for(self._options, settings.max_kl, settings.min_top1, gain)
-        if (loss := loss_of(result, case.name, gain, budget)) is None:
-            self._problems.append(f"The rounding could not be measured: {result.divergence}.")
-        return loss

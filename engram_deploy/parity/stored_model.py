@@ -18,6 +18,7 @@ from engram_deploy.models.backbone import Transformer
 from engram_deploy.models.engram import Table
 from engram_deploy.models.quantization import Quantizer, Scheme, balanced
 from engram_deploy.models.rescaling import restore_sizes, shrunk
+from engram_deploy.models.spec import ModelSpec
 
 
 class StoredModel:
@@ -31,6 +32,7 @@ class StoredModel:
             for name, size in importance.items()
         ):
             importance = {}  # the source is another model, which the comparison will report
+        assert isinstance(decoder.spec, ModelSpec)
         if decoder.spec.n_layers != self._spec.n_layers or decoder.spec.tables != self._spec.tables:
             importance, self._shifts = {}, {}
         tensors, self.quantizer = balanced(self._options, self._spec.n_layers, given, importance)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from engram_deploy.bundle import Bundle
-from engram_deploy.bundle.manifest import Encoder
+from engram_deploy.bundle.manifest import Encoder, TracedFrom
 from engram_deploy.checkpoints import torch_type
+from engram_deploy.checkpoints.live_layers import table_of
 from engram_deploy.checkpoints.widening import in_fp32, widened
 from engram_deploy.models.quantization import Quantizer, Scheme
 from engram_deploy.parity.noise import rounding_inputs
@@ -17,14 +18,14 @@ from engram_deploy.parity.stored_model import read_importance, stored_matrix, st
 
 
 class StoredModule:
-    def __init__(self, module: nn.Module, bundle: Bundle, encoder: Encoder) -> None:
-        self._module, self._encoder = module, encoder
+    def __init__(self, module: nn.Module, bundle: Bundle, described: Encoder | TracedFrom) -> None:
+        self._module, self._described = module, described
         self._quantizer = Quantizer(bundle.manifest.options, read_importance(bundle))
         # Another model may lack some of these names, which the comparison will then report.
         weights = dict(module.named_parameters(remove_duplicate=False))
         self._matrices = {
             name: weights[name].detach().T if stored.by_columns else weights[name].detach()
-            for name, stored in encoder.matrices.items()
+            for name, stored in described.matrices.items()
             if name in weights and weights[name].dim() == 2
         }
 
@@ -33,8 +34,8 @@ class StoredModule:
         """Given a draw, quantised products also round their inputs, as on ONNX Runtime's CPU."""
         module, parts = self._module, dict(self._module.named_modules(remove_duplicate=False))
         with in_fp32(module, replaced=self._rounded), ExitStack() as hooks:
-            for name in self._encoder.engram_layers:
-                if table := parts.get(f"{name}.embedding.emb"):
+            for name in self._described.engram_layers:
+                if name in parts and (table := table_of(parts[name])):
                     round_rows = partial(stored_rows, self._quantizer)
                     hooks.callback(table.register_forward_hook(round_rows).remove)
             schemes = {id(module.get_parameter(n)): self._scheme(n) for n in self._matrices}
@@ -53,10 +54,10 @@ class StoredModule:
             sizes = sizes if sizes is not None and sizes.shape == matrix.shape[1:] else None
             if (scheme := self._scheme(name)) or dtype != torch.float32:
                 values = stored_matrix(widened(matrix), scheme, sizes, dtype)
-                tensors[name] = values.T if self._encoder.matrices[name].by_columns else values
+                tensors[name] = values.T if self._described.matrices[name].by_columns else values
         return tensors
 
     def _scheme(self, name: str) -> Scheme | None:
-        if (role := self._encoder.matrices[name].role) == "embedding":
+        if (role := self._described.matrices[name].role) == "embedding":
             return None
         return self._quantizer.for_matrix(self._matrices[name].shape, head=role == "head")

@@ -19,13 +19,12 @@ from engram_deploy.parity.exact_graph import open_exact
 from engram_deploy.parity.references import RecordedReference, read_recording
 from engram_deploy.parity.replay import save_replay
 from engram_deploy.parity.report import Findings, Report
-from engram_deploy.parity.samples import Sample
+from engram_deploy.parity.samples import Sample, decoder_rows
 from engram_deploy.parity.top_logits import top_logit_problems
 from engram_deploy.progress import progress
 from engram_deploy.runtimes import Model
 from engram_deploy.runtimes.inputs import whole_number
 from engram_deploy.runtimes.model import open_model
-from engram_deploy.runtimes.text import make_codec, open_codec
 
 if TYPE_CHECKING:
     from engram_deploy.checkpoints import Checkpoint, ConfigLike, Source
@@ -80,20 +79,33 @@ def verify(
 
     def check_for(opened: Bundle) -> Check:
         model = opened.manifest.model
+        if model.kind == "decoder" and model.traced and source is not None:
+            from engram_deploy.checkpoints.decoders import read_decoder
+            from engram_deploy.parity.traced_check import TracedCheck
+
+            if config is not None:
+                raise InputError("This bundle was traced, so --config does not apply to it.")
+            decoder = read_decoder(
+                source,
+                revision=revision,
+                adapter=adapter,
+                trained_base=trained_base,
+                trust_remote_code=trust_remote_code,
+            )
+            return TracedCheck(opened, decoder, settings, sample).run
         if model.kind == "decoder" and source is not None:
             length = opened.manifest.options.max_length
             checkpoint = read_source(length)
-            return source_check(
-                opened, checkpoint, settings, sample_rows(sample, checkpoint, length, opened)
-            )
+            rows = decoder_rows(sample, checkpoint.text, checkpoint.spec, length, opened)
+            return source_check(opened, checkpoint, settings, rows)
         if source is not None:
             from engram_deploy.checkpoints.pretrained import read_encoder
-            from engram_deploy.parity.module_check import ModuleCheck
+            from engram_deploy.parity.module_check import EncoderCheck
 
             if config is not None or adapter is not None:
                 raise InputError("--config and --adapter are for decoders.")
             encoder = read_encoder(source, revision, trust_remote_code)
-            return ModuleCheck(opened, encoder, settings, sample).run
+            return EncoderCheck(opened, encoder, settings, sample).run
         if sample:
             raise InputError("--text, --fasta and --ids need a checkpoint as --source.")
         assert expected is not None
@@ -128,17 +140,6 @@ def check_settings(options: ExportOptions, settings: Settings) -> None:
     budget_for(options, settings.max_kl, settings.min_top1)
     if settings.check_length is not None:
         whole_number(settings.check_length, "check_length", 1)
-
-
-def sample_rows(
-    sample: Sample, source: "Checkpoint", max_length: int, bundle: Bundle | None = None
-) -> list[np.ndarray]:
-    """Encoded as the source does it. Only a source that takes no text leaves that to the bundle."""
-    if not sample:
-        return []
-    codec = make_codec(source.text.spec, source.text.tokenizer, source.spec.causal)
-    codec = codec or (open_codec(bundle) if bundle else None)
-    return sample.rows(codec, source.spec.vocab_size, max_length)
 
 
 def source_check(

@@ -13,7 +13,7 @@ from engram_deploy.bundle import Bundle, PathLike, read_whole
 from engram_deploy.bundle.manifest import MAX_LENGTH
 from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.errors import InputError, listing
-from engram_deploy.models.spec import ModelSpec
+from engram_deploy.models.spec import DecoderSpec
 from engram_deploy.options import BackendName
 from engram_deploy.progress import progress
 from engram_deploy.runtimes.backends.base import Backend
@@ -83,7 +83,7 @@ class Model:
         return f"<Model {str(self.bundle.path)!r} on {self.backend}. {self.backend_reason}>"
 
     @property
-    def spec(self) -> ModelSpec:
+    def spec(self) -> DecoderSpec:
         with self._running() as runtime:
             return runtime.decoder().spec
 

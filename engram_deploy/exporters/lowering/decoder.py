@@ -1,27 +1,26 @@
-"""The decoder's graph: one for prefill and decode alike."""
+"""A LLaMA-style decoder's graph, written from its spec: one for prefill and decode alike."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import onnx_ir as ir
 from torch import Tensor
 
-from engram_deploy.bundle import ports
 from engram_deploy.bundle.manifest import ExportOptions
 from engram_deploy.checkpoints import row_chunks
 from engram_deploy.exporters.graph import Graph, Mark
+from engram_deploy.exporters.lowering.attention_block import AttentionBlock
+from engram_deploy.exporters.lowering.decoder_graph import DecoderGraph
 from engram_deploy.exporters.lowering.dialects import Dialect
 from engram_deploy.exporters.lowering.engram import EngramLowering
-from engram_deploy.exporters.lowering.step import StepInputs
-from engram_deploy.exporters.lowering.top_logits import top_logits
 from engram_deploy.models.rescaling import FP16_MAX, Ranges
-from engram_deploy.models.spec import EngramSpec, ModelSpec
+from engram_deploy.models.spec import ModelSpec
 
 _EMBEDDING = "token_emb.weight"
 _SMALLEST_TYPICAL = 2.0**-13  # twice the smallest fp16 number that has all its digits
 
 
-class DecoderLowering:
+class DecoderLowering(DecoderGraph):
     def __init__(
         self,
         dialect: Dialect,
@@ -31,24 +30,15 @@ class DecoderLowering:
         ranges: Ranges,
     ) -> None:
         """`tensors` have been shrunk by the shifts of `ranges`."""
+        super().__init__(Graph(), dialect, options, spec)
         self.gains = {branch: 2.0**shift for branch, shift in ranges.shifts.items()}
-        self.graph, self.dialect, self.spec, self.tensors = Graph(), dialect, spec, tensors
-        self.ports = ports.decoder_ports(
-            spec,
-            host_tables=options.tables_on == "host",
-            window=dialect.attention.windowed,
-            top_logits=dialect.top_logits and spec.causal,
-            hidden=True,
-        )
-        self.ops = dialect.operators(self.graph)
-        self.step = StepInputs(self.graph, self.ports, dialect.capacity, dialect.branching)
-        self.attention = dialect.attention(self.ops, self.step, spec, tensors, options)
+        self.spec, self.tensors = spec, tensors
+        self.block = AttentionBlock(self.ops, self.attention, spec, tensors, options.capacity)
         # The residual stream is held at `factor` times its true size, which RMSNorm ignores.
         factor = stream_factor(spec, tensors[_EMBEDDING])
         is_half = dialect.half_stream and ranges.stream * factor < FP16_MAX / 2
         self.stream: Mark = "half" if is_half else "full"
         self.factor = factor if is_half else 1
-        self.outputs: dict[str, ir.Value] = {}
 
     def write(self) -> Graph:
         g, spec = self.graph, self.spec
@@ -58,13 +48,8 @@ class DecoderLowering:
         x = self._blocks(self._scaled(g.op.Gather(embedding, self.step.ids)))
         with g.scope("output"):
             head = _EMBEDDING if spec.tied else "output.weight"
-            logits = self.ops.head(x, head, self.tensors[head])
-            self.outputs |= {ports.LOGITS: logits, ports.HIDDEN: x}
-            if self.ports.has(ports.TOP_LOGITS):
-                self.outputs |= top_logits(g, logits, spec.vocab_size)
-        for index, port in enumerate(self.ports.outputs):  # tools that take one take the first
-            g.output(self.outputs[port.name], port.name, port.shape)
-            g.main.outputs.insert(index, g.main.outputs.pop())
+            logits = self.ops.head(x, g.weight(head, self.tensors[head], "head"))
+        self.add_outputs(logits, x)
         return g
 
     def _blocks(self, h: ir.Value) -> ir.Value:
@@ -73,7 +58,7 @@ class DecoderLowering:
         memories: dict[int, ir.Value] = {}
         if spec.engram:
             engram = EngramLowering(self.ops, spec.engram, spec.dim, self.tensors, step)
-            memories = self._memories(engram, spec.engram)
+            memories = self.memories(dict.fromkeys(spec.engram.layers, engram))
         delta = None  # left for the next norm to add, with which the addition fuses
         for layer in range(spec.n_layers):
             if layer in memories:
@@ -84,7 +69,7 @@ class DecoderLowering:
                     delta = engram.delta(layer, h, projected, self.factor, gain)
             with g.scope(prefix := f"layers.{layer}"):
                 h, x = self._add_norm(h, delta, f"{prefix}.norm1")
-                delta = self.attention.project(layer, self.attention.mix(layer, x))
+                delta = self.block.project(layer, self.block.mix(layer, x))
                 delta = self._scaled(delta, f"{prefix}.attention")
                 if layer == spec.n_layers - 1:
                     # Later operators write no state, so only the wanted positions go on.
@@ -94,28 +79,6 @@ class DecoderLowering:
                 delta = self._scaled(self._feed_forward(x, branch), branch)
         with g.scope("output"):
             return self._add_norm(h, delta, "norm")[1]
-
-    def _memories(self, lowering: EngramLowering, engram: EngramSpec) -> dict[int, ir.Value]:
-        g, inputs, count = self.graph, self.step.inputs, len(engram.layers)
-        if ports.TABLE_ROWS in inputs:
-            with g.scope("tables"), g.precision("half"):
-                parts = g.split(inputs[ports.TABLE_ROWS], [engram.heads * engram.d_mem] * count, 2)
-            return dict(zip(engram.layers, parts, strict=True))
-
-        def hashed(step: StepInputs) -> Sequence[ir.Value]:
-            ids = step.ids
-            if ports.RECENT_IDS in inputs:
-                ids = g.op.Concat(inputs[ports.RECENT_IDS], ids, axis=1)
-            return [self.dialect.hash(g, engram, self.spec.vocab_size, ids, step.token_indices)]
-
-        with g.scope("hash"):
-            (self.outputs[ports.HASH_ROWS],) = self.step.by_width(hashed)
-            parts = g.split(self.outputs[ports.HASH_ROWS], [engram.heads] * count, axis=2)
-        with g.scope("tables"):
-            return {
-                layer: lowering.memory(layer, part)
-                for layer, part in zip(engram.layers, parts, strict=True)
-            }
 
     def _add_norm(
         self, h: ir.Value, delta: ir.Value | None, norm: str

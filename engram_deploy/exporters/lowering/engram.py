@@ -1,7 +1,7 @@
 """The one lowering of an Engram layer, for every dialect."""
 
 from collections.abc import Mapping
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -40,13 +40,13 @@ class EngramLowering:
         values = g.op.Gather(g.weight(name, self.tensors[name], "table"), rows)
         return g.op.Reshape(values, [0, 0, -1])
 
-    def key_value_weight(self, layer: int) -> Tensor:
+    def key_value_weight(self, layer: int, kind: str = "weight") -> Tensor:
         return torch.cat(
-            [self.tensors[f"engrams.{layer}.{n}_proj.weight"] for n in ("key", "value")]
+            [self.tensors[f"engrams.{layer}.{n}_proj.{kind}"] for n in ("key", "value")]
         )
 
     def project(self, layer: int, memory: ir.Value) -> ir.Value:
-        """The keys and the value side by side: `[B, T, channels + dim]`."""
+        """The keys and the value side by side, without their biases: `[B, T, channels + dim]`."""
         weight = Weight(
             f"engrams.{layer}.key_value_proj.weight",
             "matrix",
@@ -60,7 +60,7 @@ class EngramLowering:
     def delta(
         self, layer: int, hidden: ir.Value, projected: ir.Value, factor: float = 1, gain: float = 1
     ) -> ir.Value:
-        """What the layer adds to `hidden`, `[B, T, dim]`. Both are `factor` times their true size.
+        """What the layer adds to `hidden`, in its shape. Both are `factor` times their true size.
 
         All but the dense layers is fp32 in every bundle, since the gate is singular at 0.
         The keys and the value in `projected` are `gain` times smaller than the true ones.
@@ -68,11 +68,17 @@ class EngramLowering:
         g, ops, prefix = self.graph, self.ops, f"engrams.{layer}"
         with g.precision("full"):
             projected = self._times(projected, gain)
+            if self.spec.biases:
+                bias = self.key_value_weight(layer, "bias")
+                projected = g.op.Add(projected, g.weight(f"{prefix}.key_value_proj.bias", bias))
             keys, value = g.split(projected, [self.channels, self.dim], axis=2)
-            query = g.op.Unsqueeze(self._times(hidden, 1 / factor), [2])
+            query = self._times(hidden, 1 / factor)
+            query = query if self.spec.streams else g.op.Unsqueeze(query, [2])
             scales = self._scale(f"{prefix}.norm_k"), self._scale(f"{prefix}.norm_q")
             gated = ops.gate(self.spec, self.dim, self._by_branch(keys), query, value, *scales)
             fused = self._fuse(layer, gated, factor)
+            if self.spec.streams:
+                return self._by_branch(fused)
             if self.spec.branches == 1:
                 return fused
             return ops.sum_rows(self._by_branch(fused), self.spec.branches)
@@ -138,21 +144,21 @@ class EngramLowering:
             width=self.channels,
             lead=self.lead,
         )
-        return g.op.GatherND(self.step.write(state, frames), self._tap_slots, batch_dims=2)
+        return g.op.GatherND(
+            self.step.write(state, frames), self._tap_slots(self.step), batch_dims=2
+        )
 
     @property
     def _spacing(self) -> np.ndarray:
         return np.arange(self.spec.kernel_size) * self.spec.dilation
 
-    @cached_property
-    def _tap_slots(self) -> ir.Value:  # [B, 1, T, kernel, 1]
-        assert self.step is not None
-        g = self.graph
-        shifts = g.constant(self._spacing[:, None] + self.lead - self.spec.lookback)
-        (slots,) = self.step.by_width(
-            lambda step: [g.op.Add(g.op.Unsqueeze(step.positions, [1, 3, 4]), shifts)]
-        )
-        return slots
+    def _tap_slots(self, step: StepInputs) -> ir.Value:  # [B, 1, T, kernel, 1]
+        g, shifts = self.graph, self._spacing[:, None] + self.lead - self.spec.lookback
+
+        def lower(branch: StepInputs) -> list[ir.Value]:
+            return [g.op.Add(g.op.Unsqueeze(branch.positions, [1, 3, 4]), g.constant(shifts))]
+
+        return step.once(f"taps {shifts.tolist()}", lambda: step.by_width(lower)[0])
 
     def _times(self, x: ir.Value, factor: float) -> ir.Value:
         return x if factor == 1 else self.graph.op.Mul(x, factor)

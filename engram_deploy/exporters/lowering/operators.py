@@ -27,13 +27,14 @@ class StandardOperators:
         with self.graph.precision("half"):
             return self.graph.op.MatMul(x, self.graph.initializer(weight))
 
-    def head(self, x: ir.Value, name: str, weight: Tensor) -> ir.Value:
+    def head(self, x: ir.Value, matrix: ir.Value) -> ir.Value:
         """`linear`, on the weight as an embedding stores it, so that a tied one is stored once."""
-        op, matrix = self.graph.op, self.graph.weight(name, weight, "head")
-        if len(weight) <= min(_FEW_LETTERS, weight.shape[1]):
+        assert matrix.shape is not None
+        op, (letters, width) = self.graph.op, matrix.shape.numpy()
+        if letters <= min(_FEW_LETTERS, width):
             # TensorRT would pad so few columns for its product, and cut them off in another kernel.
             with self.graph.precision("full"):
-                return op.ReduceSum(op.Mul(op.Unsqueeze(x, [2]), matrix), [-1], keepdims=0)
+                return op.ReduceSum(op.Mul(op.Unsqueeze(x, [-2]), matrix), [-1], keepdims=0)
         return op.MatMul(x, op.Transpose(matrix, perm=[1, 0]))
 
     def norm(self, x: ir.Value, scale: ir.Value, eps: float) -> ir.Value:
@@ -63,7 +64,7 @@ class StandardOperators:
         spec: EngramSpec,
         dim: int,
         keys: ir.Value,  # [B, T, branches, dim]
-        query: ir.Value,  # [B, T, 1, dim]
+        query: ir.Value,  # [B, T, 1, dim], or one for each branch
         value: ir.Value,  # [B, T, dim]
         key_scale: ir.Value,  # [branches, dim]
         query_scale: ir.Value,
@@ -77,8 +78,7 @@ class StandardOperators:
 
 
 class FusedOperators(StandardOperators):
-    def head(self, x: ir.Value, name: str, weight: Tensor) -> ir.Value:
-        matrix = self.graph.weight(name, weight, "head")
+    def head(self, x: ir.Value, matrix: ir.Value) -> ir.Value:
         return self.graph.custom("com.microsoft.FusedMatMul", x, matrix, transB=1)
 
     def add_norm(
@@ -108,7 +108,7 @@ class FusedOperators(StandardOperators):
     ) -> ir.Value:
         if spec.gate_temp != 1:  # the fused operator has no temperature
             return super().gate(spec, dim, keys, query, value, key_scale, query_scale)
-        if spec.branches > 1:
+        if spec.branches > 1 and not spec.streams:
             query = self.graph.op.Expand(query, [1, 1, spec.branches, 1])
         inputs = (keys, query, value, key_scale, query_scale)
         return self.graph.custom("com.microsoft.EngramGate", *inputs, epsilon=spec.norm_eps)

@@ -1,57 +1,36 @@
 """Finding attention in a trace, and putting one placeholder node in the place of each."""
 
 import math
-from dataclasses import dataclass
 from functools import cache, reduce
 
 import onnx_ir as ir
 
-from engram_deploy.exporters.graph import FLOAT, Graph
+from engram_deploy.exporters.graph import Graph
 from engram_deploy.exporters.lowering.encoder_attention import Pattern
-from engram_deploy.exporters.tracing.masks import ABSORBS, HIDES, Mask, MaskReader, UnknownMask
+from engram_deploy.exporters.tracing.masks import ABSORBS, Mask, MaskReader, UnknownMask
 from engram_deploy.exporters.tracing.rotary import find_rotation
+from engram_deploy.exporters.tracing.scores import Masking, read_scores, weighs_tokens, weighted_sum
 from engram_deploy.exporters.tracing.values import (
     BATCH,
     PLACEHOLDER_DOMAIN,
     Size,
-    hiding,
     made_by,
     operands,
     permutation,
-    scalar,
     sizes,
-    with_scalar,
 )
 
 PATTERN = "pattern"  # in a placeholder's `meta`
 _SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 
-# A boolean, whether it is true for the scores that stay, and what the others become. Or a term.
-_Masking = tuple[ir.Value, bool, float] | tuple[ir.Value]
-
-
-@dataclass(frozen=True)
-class _Scores:
-    queries: ir.Value  # [B, heads, T, size]
-    keys: ir.Value  # [B, heads, size, S]
-    scale: float = 1.0
-    maskings: tuple[_Masking, ...] = ()
-
 
 def recognize_attention(graph: Graph) -> int:
     """Returns how many attention layers keep their plain form, with a full matrix of scores."""
     recognizer = _Recognizer(graph)
-    for node in [node for node in graph.main if _weighs_tokens(node)]:
+    for node in [node for node in graph.main if weighs_tokens(node)]:
         recognizer.replace(node)
     graph.tidy()
-    return sum(map(_weighs_tokens, graph.main))
-
-
-def _weighs_tokens(node: ir.Node) -> bool:
-    shape = sizes(node.outputs[0])
-    if node.op_type != "Softmax" or node.attributes.get_int("axis", -1) not in (-1, len(shape) - 1):
-        return False
-    return len(shape) > 2 and not any(isinstance(size, int) for size in shape[-2:])
+    return sum(map(weighs_tokens, graph.main))
 
 
 class _Recognizer:
@@ -61,9 +40,13 @@ class _Recognizer:
         self._read_mask, self._angles = cache(self._read_mask_once), cache(self._angles_once)
 
     def replace(self, softmax: ir.Node) -> None:
-        if (scores := _scores(operands(softmax)[0])) is None:
+        if (
+            (scores := read_scores(operands(softmax)[0])) is None
+            or scores.softcap
+            or scores.is_reshaped
+        ):
             return
-        if (product := _weighted_sum(softmax.outputs[0], scores)) is None:
+        if (product := weighted_sum(softmax.outputs[0], scores)) is None:
             return
         values = operands(product)[1]
         q, k, v = map(sizes, (scores.queries, scores.keys, values))
@@ -85,7 +68,7 @@ class _Recognizer:
             by_head = self._reshaped(mixed, pattern.heads, pattern.value_size)
             result.append(self._transposed(by_head, _SWAP_HEADS_AND_TOKENS))
 
-    def _read_mask_once(self, maskings: tuple[_Masking, ...]) -> tuple[Mask, list[ir.Value | None]]:
+    def _read_mask_once(self, maskings: tuple[Masking, ...]) -> tuple[Mask, list[ir.Value | None]]:
         """With the keys' bias and the queries' marks, each `[B or 1, T]` or None."""
         reader = MaskReader(self.graph)
         for index, masking in enumerate(maskings):
@@ -139,49 +122,6 @@ class _Recognizer:
         result = self.op.Reshape(x, [0, 0, *last])
         result.shape = ir.Shape([*sizes(x)[:2], *last])
         return result
-
-
-def _scores(value: ir.Value) -> _Scores | None:
-    """Follows what a softmax reads back to a product, through masks and then a scale."""
-    node = value.producer()
-    if node is None or value.dtype != FLOAT:
-        return None
-    parts = operands(node)
-    if node.op_type == "MatMul":
-        return _Scores(parts[0], parts[1])
-    if node.op_type in ("Cast", "Identity"):
-        return _scores(parts[0])
-    scaled = with_scalar(node) if node.op_type == "Mul" else None
-    if node.op_type == "Div" and (divisor := scalar(parts[1])):
-        scaled = parts[0], 1 / divisor
-    if scaled and scaled[1] > 0 and (inner := _scores(scaled[0])) and not inner.maskings:
-        return _Scores(inner.queries, inner.keys, inner.scale * scaled[1])
-    choices: list[tuple[ir.Value, _Masking]] = []
-    if node.op_type == "Add":
-        choices = [(parts[0], (parts[1],)), (parts[1], (parts[0],))]
-    elif found := hiding(node, HIDES):
-        choices = [(found[3], found[:3])]
-    for kept, masking in choices:
-        if sizes(kept) == sizes(value) and (inner := _scores(kept)):
-            return _Scores(inner.queries, inner.keys, inner.scale, (*inner.maskings, masking))
-    return None
-
-
-def _weighted_sum(weights: ir.Value, scores: _Scores) -> ir.Node | None:
-    """The product that reads the softmax. Hidden keys' weights may be set to zero before it."""
-    for node, slot in weights.uses():
-        if node.op_type == "MatMul" and slot == 0:
-            return node
-        if node.op_type in ("Cast", "Identity") and node.outputs[0].dtype == FLOAT:
-            return _weighted_sum(node.outputs[0], scores)
-        if node.op_type == "Where" and slot == 1 and scalar(node.inputs[2]) == 0:
-            visible, finite = node.inputs[0], made_by(node.inputs[0], "Greater")
-            same: tuple[object, ...] = (visible, True, -math.inf)
-            if finite and scalar(finite.inputs[1]) == -math.inf:
-                same = (finite.inputs[0],)
-            if scores.maskings == (same,):
-                return _weighted_sum(node.outputs[0], scores)
-    return None
 
 
 def _pattern(mask: Mask, scale: float, q: tuple[Size, ...], v: tuple[Size, ...]) -> Pattern:

@@ -34,7 +34,9 @@ def describe(
     inputs: list[EncoderInput] = []
     pairs = zip(traced.model.graph.inputs, example.tensors.items(), strict=True)
     for value, (name, tensor) in pairs:
-        limit = _embedding_rows(value) or (None if inputs else _stated_vocabulary(example, layers))
+        limit = embedding_rows(value) or (None if inputs else _stated_vocabulary(example, layers))
+        if limit and not inputs:  # a layer's map may be shorter than the embedding
+            limit = min([limit, *(len(x.spec.id_map) for x in layers if x.spec.id_map)])
         inputs.append(
             EncoderInput(
                 name=name,
@@ -54,7 +56,7 @@ def describe(
         outputs=traced.outputs,
         hidden_from=example.hidden_from,
         picked=traced.per_token,
-        engram=_one_spec(layers) if options.tables_on == "host" else None,
+        engram=joint_spec(layers, "--tables-on host") if options.tables_on == "host" else None,
     )
     for letter, token in (source.text.spec.alphabet or {}).items():
         if len(letter) != 1 or token >= encoder.vocab_size:
@@ -87,23 +89,23 @@ def _head(source: LiveEncoder, encoder: Encoder) -> Head:
     return Head()
 
 
-def _one_spec(layers: list[LiveLayer]) -> EngramSpec:
-    """The host keeps one file of equal rows, and hashes for all layers at once."""
+def joint_spec(layers: list[LiveLayer], user: str) -> EngramSpec:
+    """For `user`, which hashes for all layers at once, and reads their rows side by side."""
     if len({(s.pad_id, s.id_map, s.d_mem, s.heads, s.span) for s in (x.spec for x in layers)}) > 1:
         raise ExportError(
-            "--tables-on host needs Engram layers with the same heads, span, d_mem and pad_id."
+            f"{user} needs Engram layers with the same heads, span, d_mem and pad_id."
         )
     constants = {index: layer.spec.layers[index] for index, layer in enumerate(layers)}
     return layers[0].spec.model_copy(update={"layers": constants})
 
 
-def _embedding_rows(value: ir.Value) -> int | None:
+def embedding_rows(value: ir.Value) -> int | None:
     """The fewest rows among the tables that `value` indexes."""
     sizes = []
     for node, slot in value.uses():
         table = node.inputs[0]
         if node.op_type in _KEEP_VALUES and slot == 0:
-            sizes.append(_embedding_rows(node.outputs[0]))
+            sizes.append(embedding_rows(node.outputs[0]))
         elif node.op_type == "Gather" and table and table.const_value is not None:
             sizes.append(table.const_value.shape.numpy()[node.attributes.get_int("axis", 0)])
     return min(filter(None, sizes), default=None)

@@ -1,8 +1,8 @@
 """A user's example call: resizing it, and what eager runs of it reveal about the module."""
 
 import bisect
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from engram_deploy.errors import ExportError, listing
 
 _DEFAULT_CONTEXT = 2048  # for a module that states none; longer ones take too long to try
 _NEAR = 4
-_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len")
+_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "block_size")
 
 
 class Example:
@@ -72,12 +72,8 @@ class Example:
                 part = layer.module.get_submodule("value_proj")
                 hook = part.register_forward_hook(lambda *_, m=layer.module: _drop(idle, m))
                 hooks.callback(hook.remove)
-            try:
+            with failing_on_example():
                 outputs = self.run(self.tensors)
-            except Exception as error:
-                raise ExportError(
-                    f"The module fails on the example: {type(error).__name__}: {error}"
-                ) from error
         if not outputs:
             raise ExportError("The module returns no tensor.")
         if idle:
@@ -131,6 +127,16 @@ class Example:
         except Exception:
             return True
         return False
+
+
+@contextmanager
+def failing_on_example(inputs: str = "the example") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ExportError(
+            f"The module fails on {inputs}: {type(error).__name__}: {error}"
+        ) from error
 
 
 def _drop(idle: dict[nn.Module, str], layer: nn.Module) -> None:

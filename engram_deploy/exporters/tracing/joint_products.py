@@ -9,7 +9,7 @@ from itertools import accumulate
 import onnx_ir as ir
 
 from engram_deploy.exporters.graph import Graph
-from engram_deploy.exporters.tracing.values import axes_of, operands, scalar, sizes
+from engram_deploy.exporters.tracing.values import axes_of, only_reader, operands, scalar, sizes
 
 
 def part_joint_products(graph: Graph) -> None:
@@ -19,11 +19,11 @@ def part_joint_products(graph: Graph) -> None:
         if not (weight.is_initializer() and len(sizes(weight)) == 2):
             continue
         value, bias, leading = node.outputs[0], None, sizes(node.outputs[0])[:-1]
-        if (added := _only_reader(value, "Add")) and (term := operands(added)[1]).is_initializer():
+        if (added := only_reader(value, "Add")) and (term := operands(added)[1]).is_initializer():
             value, bias = (
                 (added.outputs[0], term) if sizes(term) == sizes(value)[-1:] else (value, None)
             )
-        if (view := _only_reader(value, "Reshape")) and sizes(view.outputs[0])[
+        if (view := only_reader(value, "Reshape")) and sizes(view.outputs[0])[
             : len(leading)
         ] == leading:
             value = view.outputs[0]
@@ -65,12 +65,6 @@ def _piece(
         result = graph.op.Add(result, columns(bias))
         result.shape = flat
     return graph.op.Reshape(result, [0] * (len(flat) - 1) + shape)
-
-
-def _only_reader(value: ir.Value, op_type: str) -> ir.Node | None:
-    readers = value.consumers()
-    is_alone = len(value.uses()) == 1 and not value.is_graph_output()
-    return readers[0] if is_alone and readers[0].op_type == op_type else None
 
 
 def _starts(node: ir.Node, value: ir.Value, axis: int) -> list[int] | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from engram_deploy.bundle.manifest import StoredAs
 from engram_deploy.checkpoints import row_chunks
 from engram_deploy.exporters.graph import FLOAT, Graph
+from engram_deploy.exporters.tracing.products import write_out_gemms
 from engram_deploy.exporters.tracing.values import operands, permutation, sizes
 from engram_deploy.exporters.weights import StreamedTensor, Weight
 
@@ -19,7 +20,7 @@ _INLINE_BYTES = 1024  # shapes and axes must stay in the graph file, where infer
 
 def assign_roles(graph: Graph, parameters: Mapping[str, Tensor]) -> dict[str, StoredAs]:
     """`parameters` go by their names in the graph. Returns those that options may round."""
-    _write_out_gemms(graph)
+    write_out_gemms(graph)
     graph.tidy()  # drops the Engram layers' own weights, which the lowering writes
     stored = {}
     for name, value in list(graph.main.initializers.items()):
@@ -32,20 +33,6 @@ def assign_roles(graph: Graph, parameters: Mapping[str, Tensor]) -> dict[str, St
             shape, chunks = tensor.shape.numpy(), partial(_chunks, tensor)
             value.const_value = StreamedTensor(name, tensor.dtype, shape, chunks, "parameter")
     return stored
-
-
-def _write_out_gemms(graph: Graph) -> None:
-    """A dense layer on one vector for each row becomes a MatMul, like those on tokens."""
-    for node in [node for node in graph.main if node.op_type == "Gemm"]:
-        x, weight, *bias = operands(node)
-        settings = node.attributes
-        factors = settings.get_float("alpha", 1), settings.get_float("beta", 1)
-        if factors == (1, 1) and not settings.get_int("transA", 0):
-            with graph.replacing(node) as result:
-                if settings.get_int("transB", 0):
-                    weight = graph.op.Transpose(weight, perm=[1, 0])
-                product = graph.op.MatMul(x, weight)
-                result.append(graph.op.Add(product, *bias) if bias else product)
 
 
 def _store_matrix(graph: Graph, value: ir.Value, tensor: Tensor) -> StoredAs | None:

@@ -1,5 +1,7 @@
 """Finding rotary position embeddings, which a trace spells out in seven operators."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import onnx_ir as ir
 
@@ -15,19 +17,24 @@ from engram_deploy.exporters.tracing.values import (
 
 
 def find_rotation(value: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value] | None:
+    """One of its `rotations` that the fused operator can do."""
+    return next(
+        (found for found in rotations(value) if all(map(_repeats_its_half, found[1:]))), None
+    )
+
+
+def rotations(value: ir.Value) -> Iterator[tuple[ir.Value, ir.Value, ir.Value]]:
     """`x`, `cos` and `sin`, if `value` is `x * cos + concat(-second half, first half) * sin`."""
     total = made_by(value, "Add")
     products = [made_by(term, "Mul") for term in total.inputs] if total else [None]
     if None in products:
-        return None
+        return
     plain, turned = (operands(node) for node in products if node)
     for own, other in (plain, turned), (turned, plain):
         for x, cos in own, own[::-1]:
             for swapped, sin in other, other[::-1]:
-                whole = sizes(x) == sizes(value) and _swaps_halves(swapped, x)
-                if whole and _repeats_its_half(cos) and _repeats_its_half(sin):
-                    return x, cos, sin
-    return None
+                if sizes(x) == sizes(value) and _swaps_halves(swapped, x):
+                    yield x, cos, sin
 
 
 def _swaps_halves(value: ir.Value, x: ir.Value) -> bool:

@@ -26,6 +26,7 @@ from engram_deploy.exporters.tracing.values import BATCH, LENGTH, PLACEHOLDER_DO
 # only add types to the other operators, so the graph may be labelled with ours.
 _TRACED_OPSET = 21
 PREFIX = "module."  # of the parameters' names in the graph
+TRACED_LENGTH = 19  # a prime, which no stride or block size in the module is likely to divide
 _ROWS = 3  # an example size of 1 would be frozen into the graph
 
 
@@ -33,6 +34,7 @@ _ROWS = 3  # an example size of 1 would be frozen into the graph
 class Trace:
     model: ir.Model
     outputs: tuple[Port, ...]
+    shortest: int  # below this length, the module's own code may take another path
     longest: int | None  # set where the module's own code takes another path past this length
 
     @property
@@ -64,7 +66,9 @@ def trace(example: Example, layers: list[LiveLayer], length: int) -> Trace:
     dynamic = torch.export.Dim.DYNAMIC
     axes = [dict.fromkeys(range(len(example.axes(name))), dynamic) for name in inputs]
     try:
-        names = list(example.run(inputs))
+        names = list(
+            example.run(example.resized(_ROWS, min(length, max(example.length, TRACED_LENGTH))))
+        )
         if shared := set(names) & set(inputs):
             raise ValueError(f"{min(shared)} names both an input and an output")
         for index, layer in enumerate(layers):
@@ -159,7 +163,7 @@ def _placeholder(layer: nn.Module, index: int) -> Callable[..., Tensor]:
 
 def _shapes(
     program: torch.export.ExportedProgram, names: list[str]
-) -> tuple[tuple[Port, ...], int | None]:
+) -> tuple[tuple[Port, ...], int, int | None]:
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     signature = program.graph_signature
     ids: Any = values[str(signature.user_inputs[0])]
@@ -178,8 +182,12 @@ def _shapes(
                 "so that it does not return it."
             ) from None
         outputs.append(Port(name=name, dtype=element_type(name, tensor), shape=shape))
-    upper = program.range_constraints[ids.shape[1].node.expr].upper
-    return tuple(outputs), int(upper) if upper < 1 << 31 else None
+    lengths = program.range_constraints[ids.shape[1].node.expr]
+    return (
+        tuple(outputs),
+        int(lengths.lower),
+        int(lengths.upper) if lengths.upper < 1 << 31 else None,
+    )
 
 
 @contextmanager

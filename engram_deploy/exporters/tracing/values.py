@@ -28,6 +28,12 @@ def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     return node if node is not None and node.op_type in op_types else None
 
 
+def only_reader(value: ir.Value, op_type: str) -> ir.Node | None:
+    readers = value.consumers()
+    is_alone = len(value.uses()) == 1 and not value.is_graph_output()
+    return readers[0] if is_alone and readers[0].op_type == op_type else None
+
+
 def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 

@@ -35,10 +35,10 @@ class CpuBackend:
         self.limits = Limits(max_chunk=256, step_tokens=512, step_cost=16, draft_cost=draft_cost)
         options = session_options(threads)
         options.enable_mem_reuse = False  # 5% faster on small models; memory is still pooled
+        # On the CPU, that fused operator takes five times as long as the two that it replaces.
+        disabled = "optimization.disable_specified_optimizers"
+        options.add_session_config_entry(disabled, "SkipLayerNormFusion")
         if bundle.manifest.model.kind == "encoder":
-            # On the CPU, that fused operator takes five times as long as the two that it replaces.
-            disabled = "optimization.disable_specified_optimizers"
-            options.add_session_config_entry(disabled, "SkipLayerNormFusion")
             options.enable_mem_pattern = False  # or a repeated shape takes its memory twice
         self.graph_name, content = rewritten or (bundle.graph(PORTABLE_GRAPH_FILE).name, None)
         graph = bundle.path / self.graph_name

@@ -8,7 +8,7 @@ import numpy as np
 
 from engram_deploy.bundle.ports import HASH_ROWS, HIDDEN, LOGITS
 from engram_deploy.errors import InputError
-from engram_deploy.models.spec import ModelSpec
+from engram_deploy.models.spec import DecoderSpec
 from engram_deploy.runtimes.decoding.cache import Cache, StepOutput, overflow_error
 from engram_deploy.runtimes.inputs import Rows, checked_rows, row_lengths, whole_number
 
@@ -16,7 +16,7 @@ from engram_deploy.runtimes.inputs import Rows, checked_rows, row_lengths, whole
 class Batch:
     """Rows that each have their own history. Make one with `Model.batch`."""
 
-    def __init__(self, cache: Cache, spec: ModelSpec) -> None:
+    def __init__(self, cache: Cache, spec: DecoderSpec) -> None:
         self.max_length, self._spec = cache.max_length, spec
         self._cache: Cache | None = cache
         self._histories = cache.histories

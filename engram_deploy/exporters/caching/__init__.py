@@ -1,0 +1,1 @@
+"""A decoder's plain forward, traced and given a cache."""
