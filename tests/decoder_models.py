@@ -72,6 +72,17 @@ def by_hand(q, k, v, hidden=None):
     return scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v
 
 
+def distances(x):
+    positions = torch.arange(x.shape[-2])
+    return positions[:, None] - positions
+
+
+def with_cap(q, k, v):
+    scores = 2 * torch.tanh(torch.einsum("bhqd,bhkd->bhqk", q, k) / 5)
+    weights = torch.where(distances(q) >= 0, scores, -torch.inf).softmax(-1)
+    return torch.einsum("bhqk,bhkd->bhqd", weights, v)
+
+
 class Block(nn.Module):
     """`attend` takes `[B, heads, T, size]` tensors."""
 
@@ -150,6 +161,11 @@ class Stored(nn.Module):
 def nano():
     """nanoGPT's layout: `(logits, loss)`, and without targets only the last position's logits."""
     return Decoder(Block(fused), Block(Stored()), last=lambda h: h[:, [-1], :], engram=True)
+
+
+def capped():
+    """Its heads are too small for the fused kernels, and those of one layer cap their scores."""
+    return Decoder(Block(with_cap, heads=4), Block(fused, heads=4), engram=True)
 
 
 def upstream_kind():

@@ -14,6 +14,7 @@ import pytest
 from engram_deploy.checkpoints import demo, spec_from_config
 from engram_deploy.checkpoints.configs import parse_json
 from engram_deploy.exporters.pipeline import export
+from tests.decoder_models import nano
 from tests.encoder_models import save_bert, save_masked
 from tests.genomics.genomes import VCF_HEADER
 from tests.hooked_models import modern_bert
@@ -39,7 +40,7 @@ def test_examples_run(cli, page, tmp_path, monkeypatch):
     names = {}
     if page.parent != ROOT:  # the README's examples start from nothing
         names["your_model"] = demo.save_random_checkpoint(demo.CONFIG, Path("checkpoint"))
-        names["module"] = modern_bert()
+        names["module"], names["decoder"] = modern_bert(), nano()
         export("checkpoint", "bundle", verify=False)
         bases = write_genome(Path("genome.fasta"), 300)
         Path("sites.vcf").write_text(f"{VCF_HEADER}made-up\t151\t.\t{bases[150]}\tA,C\t.\t.\t.\n")

@@ -1,5 +1,6 @@
 """The baseline for a traced decoder: its model in transformers, with that library's cache."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,10 @@ class TransformersBenchmark:
     def __init__(self, module: Any) -> None:
         self._module, self._device = module, next(module.parameters()).device
         self._cache, self._past = None, Past()
+        base = module.base if isinstance(module, Adapted) else module
+        accepted = inspect.signature(base.forward).parameters
+        self._last = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        self._name = "cache" if "cache" in accepted else "past_key_values"  # renamed in version 5
 
     def start(self, rows: int, length: int) -> None:
         self._cache, self._past = None, GrowingPast({})
@@ -36,9 +41,8 @@ class TransformersBenchmark:
             return self._step(module.base, tokens)
 
     def _step(self, model: Any, tokens: Tensor) -> np.ndarray:
-        last = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
-        result = model(tokens, past_key_values=self._cache, use_cache=True, **last)
-        self._cache = result.past_key_values
+        result = model(tokens, use_cache=True, **self._last, **{self._name: self._cache})
+        self._cache = result.get(self._name)
         if self._cache is None:
             raise InputError(
                 f"{type(model).__name__} has no cache in transformers to compare with."

@@ -1,7 +1,7 @@
 """A live decoder that is to be traced: the user's own, or one that transformers loads."""
 
 import dataclasses
-import os
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from engram_deploy.bundle import PathLike
+from engram_deploy.bundle.ports import INPUT_IDS, LOGITS
 from engram_deploy.checkpoints.decoder_calls import without_cache
 from engram_deploy.checkpoints.encoders import built_tokenizer
-from engram_deploy.checkpoints.hub import folder_config
 from engram_deploy.checkpoints.huggingface import is_huggingface, spec_from_huggingface
-from engram_deploy.checkpoints.live_calls import unwrapped
+from engram_deploy.checkpoints.live_calls import named_outputs, unwrapped
 from engram_deploy.checkpoints.peft import locate_adapter, read_adapter, read_config
 from engram_deploy.checkpoints.pretrained import CAUSAL, load_pretrained
 from engram_deploy.checkpoints.sources import Source
@@ -51,7 +51,8 @@ class Adapted(nn.Module):
 
     def forward(self, input_ids: Tensor) -> Tensor:
         with self.hooked(input_ids):
-            return self.base(input_ids, **without_cache(self.base, {}), return_dict=True).logits
+            keywords = without_cache(self.base, _mask_for(self.base, input_ids))
+            return named_outputs(self.base(input_ids, **keywords))[LOGITS]
 
     @contextmanager
     def hooked(self, ids: Tensor, past: Past | None = None) -> Iterator[None]:
@@ -82,15 +83,16 @@ def live_decoder(
     )
 
 
-def reason_to_trace(source: Source, revision: str | None, max_length: int | None) -> str | None:
-    """For a transformers decoder whose graph is not written by hand: why it is not."""
-    fields: Mapping[str, Any] = {}
-    if isinstance(source, str | os.PathLike):
-        fields = folder_config(source, revision)
-    elif isinstance(source, nn.Module) and hasattr(
-        module := unwrapped(source), "generation_config"
-    ):
-        fields = module.config.to_dict()  # type: ignore[operator, union-attr]
+def reason_to_trace(
+    source: Source, fields: Mapping[str, Any], max_length: int | None
+) -> str | None:
+    """For a transformers decoder whose graph is not written by hand: why it is not.
+
+    `fields` are those of a folder's config. A live model has its own.
+    """
+    module: Any = unwrapped(source) if isinstance(source, nn.Module) else None
+    if hasattr(module, "generation_config"):
+        fields = module.config.to_dict()
     try:
         # transformers knows nothing of an `engram` field, and would leave those layers out.
         if is_huggingface(fields) and not fields.get("engram"):
@@ -109,13 +111,15 @@ def read_decoder(
     trust_remote_code: bool = False,
 ) -> LiveDecoder:
     adapter_path = locate_adapter(adapter, trained_base)
-    example = torch.zeros(1, 2, dtype=torch.long)
+    ids = torch.zeros(1, 2, dtype=torch.long)
     if isinstance(source, nn.Module):
-        decoder = live_decoder(source, example)
+        decoder = live_decoder(source, ids)
     else:
         module, folder, config = load_pretrained(source, revision, trust_remote_code, CAUSAL)
         text = TextSource({**config, "name_or_path": source}, folder=folder)
-        decoder = LiveDecoder(module, example, text, is_saved=True)
+        decoder = LiveDecoder(
+            module, {INPUT_IDS: ids} | _mask_for(module, ids), text, is_saved=True
+        )
     if adapter_path is None:
         return decoder
     base: Any = decoder.module
@@ -135,7 +139,13 @@ def read_decoder(
         layer: Engram.from_tensors(found.spec, layer, config.hidden_size, found.tensors)
         for layer in found.spec.layers
     }
-    return LiveDecoder(Adapted(base, blocks, engrams), example, found.text_source, decoder.is_saved)
+    return LiveDecoder(Adapted(base, blocks, engrams), ids, found.text_source, decoder.is_saved)
+
+
+def _mask_for(module: nn.Module, ids: Tensor) -> dict[str, Tensor]:
+    """Without one, some models take a pad id for padding, and others warn that it may be."""
+    has_mask = "attention_mask" in inspect.signature(module.forward).parameters
+    return {"attention_mask": torch.ones_like(ids)} if has_mask else {}
 
 
 def _blocks(base: nn.Module, path: str | None) -> str:

@@ -1,7 +1,6 @@
 """Loading a Hugging Face model through transformers, with its own code only if trusted."""
 
 import inspect
-import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -18,7 +17,7 @@ from engram_deploy.checkpoints.checkpoint import largest_magnitude
 from engram_deploy.checkpoints.configs import read_json, refuse_unsupported
 from engram_deploy.checkpoints.encoders import LiveEncoder, live_encoder
 from engram_deploy.checkpoints.hub import folder_config, locate
-from engram_deploy.checkpoints.huggingface import FAMILIES
+from engram_deploy.checkpoints.huggingface import FAMILIES, is_huggingface
 from engram_deploy.checkpoints.live_calls import backbone_name
 from engram_deploy.checkpoints.tokenizer import (
     SETTINGS_FILE,
@@ -51,11 +50,8 @@ _UNUSED = re.compile(
 )
 
 
-def holds_encoder(source: object, revision: str | None) -> bool:
-    return (
-        isinstance(source, str | os.PathLike)
-        and _loader(folder_config(source, revision)) is not None
-    )
+def is_encoder(config: Mapping[str, Any]) -> bool:
+    return _loader(config) is not None
 
 
 def read_encoder(
@@ -64,7 +60,7 @@ def read_encoder(
     """A live module comes with no example, so it can be run but not traced."""
     if isinstance(source, nn.Module):
         return live_encoder(source, None)
-    if not holds_encoder(source, revision):
+    if not is_encoder(folder_config(source, revision)):
         raise CheckpointError(
             f"{str(source)[:200]} is not a transformers folder of a masked model, a classifier or "
             "a bare encoder. Compare other modules from Python, or with a recording (--expected)."
@@ -107,6 +103,11 @@ def load_pretrained(
 def _check_decodes(config: Mapping[str, Any], source: PathLike) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+    if not is_huggingface(config):
+        raise CheckpointError(
+            f"{source} is not a folder of transformers. Compare a bundle that was traced from "
+            "another module with that module, from Python, or with a recording (--expected)."
+        )
     family, own = str(config.get("model_type")), config.get("auto_map")
     is_known = family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or (
         isinstance(own, dict) and CAUSAL in own

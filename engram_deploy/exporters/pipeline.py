@@ -1,6 +1,7 @@
 """An export from end to end: read, write, verify, and only then replace an earlier bundle."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,8 @@ from engram_deploy.checkpoints.decoders import (
     reason_to_trace,
 )
 from engram_deploy.checkpoints.encoders import LiveEncoder, live_encoder
-from engram_deploy.checkpoints.pretrained import holds_encoder, read_encoder
+from engram_deploy.checkpoints.hub import folder_config
+from engram_deploy.checkpoints.pretrained import is_encoder, read_encoder
 from engram_deploy.errors import ExportError, ParityError, field_problems, reporting_memory
 from engram_deploy.exporters.caching.writer import write_cached
 from engram_deploy.exporters.limits import check_tables_fit
@@ -36,6 +38,7 @@ from engram_deploy.options import (
     WeightType,
 )
 from engram_deploy.parity.checks import Settings
+from engram_deploy.parity.layer_check import check_module
 from engram_deploy.parity.module_check import EncoderCheck, LiveCheck
 from engram_deploy.parity.samples import Sample, decoder_rows
 from engram_deploy.parity.traced_check import TracedCheck
@@ -90,14 +93,12 @@ def export(
     destination = user_path(bundle).resolve()
     with staged(destination) as folder, reporting_memory():
         live: LiveEncoder | LiveDecoder | None = None
-        if (
-            config is None
-            and adapter is None
-            and not trained_base
-            and holds_encoder(source, revision)
-        ):
+        fields: Mapping[str, Any] = {}
+        if config is None and isinstance(source, str | os.PathLike):
+            fields = folder_config(source, revision)
+        if adapter is None and not trained_base and is_encoder(fields):
             live = read_encoder(source, revision, trust_remote_code)
-        elif config is None and (reason := reason_to_trace(source, revision, max_length)):
+        elif config is None and (reason := reason_to_trace(source, fields, max_length)):
             note(f"No graph is written by hand for {reason}, so the model is traced.")
             live = read_decoder(
                 source,
@@ -127,6 +128,8 @@ def export(
             raise ExportError(
                 f"max_length is {max_length:,}, but the model's max_seq_len is {context:,}."
             )
+        if checkpoint.module is not None:
+            check_module(checkpoint.module, checkpoint.spec)
         rows = decoder_rows(sample, checkpoint.text, checkpoint.spec, options.max_length)
         written = write_bundle(checkpoint, options, folder, rows)
         if verify:

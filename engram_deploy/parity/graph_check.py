@@ -96,8 +96,8 @@ def graph_noise(
             noisy = run_bundle(rounding, cases, "Measuring the graph's rounding")
         if noisy.failures.keys() - plain.failures.keys():
             found.problems.append(
-                "An activation overflows fp16 on a GPU. Use bf16 or, for a decoder, export again "
-                "with such input as the sample."
+                "An activation overflows fp16 on a GPU. Use bf16 or, for a decoder that is not "
+                "traced, export again with such input as the sample."
             )
             return [ANY_FINITE]
         return errors_of(plain, noisy)

@@ -3,13 +3,16 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from engram_deploy.checkpoints.live_layers import LiveLayer
+from engram_deploy.checkpoints.live_layers import LiveLayer, find_layers
+from engram_deploy.checkpoints.widening import in_fp32
 from engram_deploy.errors import ParityError, reporting_memory
+from engram_deploy.models.spec import ModelSpec
 from engram_deploy.parity.tolerances import EXACT, TYPICAL_SHARE
 
 _ROWS, _LENGTH = 16, 256
@@ -37,6 +40,14 @@ def check_layers(
                     f"Parity FAILED: {layer.name} holds the parts of an Engram layer, but on "
                     f"random input {problem}. Only the original layer can be exported."
                 )
+
+
+def check_module(module: nn.Module, spec: ModelSpec) -> None:
+    """For a live module whose graph is written from its config."""
+    with in_fp32(module, spec):
+        for layer in find_layers(module):
+            inputs = torch.zeros(1, 1, layer.dim), torch.zeros(1, 1, dtype=torch.long)
+            check_layers([layer], spec.vocab_size, spec.max_seq_len, partial(layer.module, *inputs))
 
 
 def _recording(layer: LiveLayer, calls: dict[str, _Call]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """What a bundle is compared with: the interface, and outputs that the user recorded."""
 
 import math
+import re
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ import numpy as np
 from engram_deploy.bundle.ports import HASH_ROWS, INPUT_IDS, LOGITS
 from engram_deploy.errors import InputError, listing
 from engram_deploy.models.hashing import Hasher
-from engram_deploy.models.spec import DecoderSpec
+from engram_deploy.models.spec import DecoderSpec, EngramSpec, TracedSpec
 from engram_deploy.parity.cases import Case, Extent, at_once, decoder_cases
 
 MAX_RECORDED_BYTES = 8 << 30
@@ -60,7 +61,7 @@ class RecordedReference:
             )
         shapes = {LOGITS: (*ids.shape, self.spec.vocab_size)}
         if engram := self.spec.engram:
-            shapes |= {f"hash_{layer}": (*ids.shape, engram.heads) for layer in engram.layers}
+            shapes |= dict.fromkeys(self._hash_names(engram), (*ids.shape, engram.heads))
         for name, shape in shapes.items():
             if name in self.arrays and self.arrays[name].shape != shape:
                 raise InputError(
@@ -100,14 +101,27 @@ class RecordedReference:
         if engram := self.spec.engram:
             # For a layer that was not recorded, the graph must at least agree with its manifest.
             computed = np.split(Hasher(engram).rows_from_start(ids), len(engram.layers), axis=1)
+            layers = zip(self._hash_names(engram), engram.layers.values(), computed, strict=True)
             parts = [
                 self.arrays[name][where].astype(np.int64) + constants.offsets
-                if (name := f"hash_{layer}") in self.arrays
+                if name in self.arrays
                 else rows
-                for (layer, constants), rows in zip(engram.layers.items(), computed, strict=True)
+                for name, constants, rows in layers
             ]
             outputs[HASH_ROWS] = np.concatenate(parts, axis=1)
         return outputs
+
+    def _hash_names(self, engram: EngramSpec) -> list[str]:
+        """A traced module's layers are known by their order, and not by their blocks."""
+        recorded = [name for name in self.arrays if re.fullmatch(r"hash_[0-9]{1,9}", name)]
+        if not (recorded and isinstance(self.spec, TracedSpec)):
+            return [f"hash_{layer}" for layer in engram.layers]
+        if len(recorded) != len(engram.layers):
+            raise InputError(
+                f"The expected file has {listing(recorded)}. For a traced bundle, record the hash "
+                f"ids of all its {len(engram.layers)} Engram layers, or of none."
+            )
+        return sorted(recorded, key=lambda name: int(name.removeprefix("hash_")))
 
     def noisy_outputs(self, case: Case, draw: int) -> Outputs:
         return {}

@@ -17,7 +17,9 @@ def test_every_released_format_still_opens(version):
     assert ed.load(bundle, "cpu").encode("CAT") == [1, 0, 3]
 
 
-@pytest.mark.parametrize("name", ["format-1-tensorrt", "format-1-traced", "format-4-encoder"])
+@pytest.mark.parametrize(
+    "name", ["format-1-tensorrt", "format-1-traced", "format-4-encoder", "format-5-traced"]
+)
 def test_every_released_kind_still_opens(name):
     bundle = DATA / "bundles" / name
     assert ed.verify(bundle, expected=bundle.with_suffix(".npz"), backend="cpu").passed

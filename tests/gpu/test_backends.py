@@ -7,6 +7,7 @@ pytest.importorskip("onnx_ir")
 pytest.importorskip("polygraphy")
 
 import engram_deploy as ed
+from tests.decoder_models import IDS, capped, family, nano
 from tests.hooked_models import Direct, modern_bert
 from tests.small_models import checkpoint, random_ids
 
@@ -92,5 +93,17 @@ def test_an_encoder_with_padding_and_windows(tmp_path, device, route, precision)
     library, module, ids = library_for(device, route), modern_bert(layers=3), random_ids(1, 4)
     example, options = {"input_ids": ids, "attention_mask": ids * 0 + 1}, ROUTES[route]
     ed.export_module(module, example, tmp_path / "b", precision=precision, verify=False, **options)
+    report = ed.verify(tmp_path / "b", module, backend=built(tmp_path / "b", library))
+    assert report.passed, str(report)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("route", ["cuda", "tensorrt", "tensorrt-rtx"])
+@pytest.mark.parametrize("name", ["nano", "capped", "gemma3_text"])
+def test_a_traced_decoder(tmp_path, device, name, route, precision):
+    pytest.importorskip("transformers")
+    library, options = library_for(device, route), ROUTES[route] | {"precision": precision}
+    module = {"nano": nano, "capped": capped}.get(name, lambda: family(name))()
+    ed.export_module(module, IDS, tmp_path / "b", cache=True, verify=False, **options)
     report = ed.verify(tmp_path / "b", module, backend=built(tmp_path / "b", library))
     assert report.passed, str(report)

@@ -9,14 +9,19 @@ from engram_deploy.runtimes.backends import cuda
 from engram_deploy.runtimes.backends.device import open_device
 from tests.conftest import DATA
 from tests.null_cuda.count import acquisitions, decode_step, repeated_generate
-from tests.null_cuda.kinds import DECODERS, ENCODERS, STATELESS
+from tests.null_cuda.kinds import DECODERS, ENCODERS, STATELESS, TRACED
 from tests.null_cuda.library import moved
 from tests.small_models import random_ids
 
-RELEASED = ["format-1-host-int4", "format-1-tensorrt", *(f"format-{n}" for n in range(1, 5))]
+RELEASED = [
+    "format-5-traced",
+    "format-1-host-int4",
+    "format-1-tensorrt",
+    *(f"format-{n}" for n in range(1, 6)),
+]
 
 
-@pytest.fixture(params=[*DECODERS, "branches", *RELEASED])
+@pytest.fixture(params=[*DECODERS, *TRACED, "branches", *RELEASED])
 def model(request, bundles):
     """Loading fails if any compute would fall to the CPU."""
     folder = DATA / "bundles" if request.param in RELEASED else bundles

@@ -1,5 +1,7 @@
 """Every kind of bundle, small, for the dry run."""
 
+from functools import partial
+
 import torch
 
 import engram_deploy as ed
@@ -10,6 +12,7 @@ from engram_deploy.checkpoints.checkpoint import check_tensors
 from engram_deploy.checkpoints.demo import save_random_checkpoint
 from engram_deploy.exporters.writer import write_bundle
 from engram_deploy.models.backbone import Transformer, randomize
+from tests.decoder_models import capped, family, nano
 from tests.hooked_models import Direct, modern_bert
 from tests.small_models import checkpoint, config
 
@@ -37,6 +40,12 @@ DECODERS = {
     "tensorrt-fp16-int4": ("usual", TENSORRT | HALF | {"weights": "int4", "tables": "int8"}),
     "tensorrt-bf16-int8": ("usual", TENSORRT | {"precision": "bf16", "weights": "int8"}),
     "tensorrt-plugin": ("usual", TENSORRT | HALF | {"hash": "plugin"}),
+}
+# Between them: learned and rotary positions, a window, a cap on the scores and padded heads.
+TRACED = {
+    "traced-fp32": (nano, {}),
+    "traced-fp16-int4": (partial(family, "gemma3_text"), HALF | {"weights": "int4"}),
+    "traced-tensorrt-bf16": (capped, TENSORRT | {"precision": "bf16", "tables": "int8"}),
 }
 ENCODERS = {
     "bert-fp32": {},
@@ -75,6 +84,8 @@ def export_all(folder):
         ed.export(folder / "sources" / source, folder / name, verify=False, **options)
     export_adapter_like(folder / "branches")
     ids = torch.tensor([[1, 2]])
+    for name, (make, options) in TRACED.items():
+        ed.export_module(make(), ids, folder / name, cache=True, verify=False, **options)
     for name, options in ENCODERS.items():
         example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         ed.export_module(modern_bert(), example, folder / name, verify=False, **options)

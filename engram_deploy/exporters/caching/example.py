@@ -20,6 +20,8 @@ _DIFFERENCE = 1e-3  # of the logits' size: far above rounding, even where Engram
 class DecoderExample(Example):
     """Make it inside `in_fp32`."""
 
+    context_fields = (*Example.context_fields, "block_size")
+
     def __init__(self, module: nn.Module, inputs: Any) -> None:
         super().__init__(module, inputs)
         (name, ids), *others = self.tensors.items()

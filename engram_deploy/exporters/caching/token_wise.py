@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from engram_deploy.errors import ExportError
-from engram_deploy.exporters.caching.layouts import Layout, shape_of
+from engram_deploy.exporters.caching.layouts import Layout, T, axes_with, shape_of
 from engram_deploy.exporters.caching.refusals import refusal
 from engram_deploy.exporters.tracing.values import (
     ELEMENTWISE,
@@ -59,6 +59,12 @@ def result_layouts(node: ir.Node, layouts: Mapping[ir.Value, Layout]) -> dict[ir
 
 def mixing(node: ir.Node) -> ExportError:
     """Padding or shifting only prepares the mixing, so the operator after it is named as well."""
+    if node.op_type == "MatMul" and len(axes_with(T, shape_of(node.outputs[0]) or ())) > 1:
+        return refusal(
+            [node],
+            "mixes positions, in a form that is not attention's product, scale, mask, softmax and "
+            "product",
+        )
     chain = [node]
     while chain[-1].op_type in _REARRANGING and len(chain) < _LOOK_AHEAD:
         readers = [x for x in chain[-1].successors() if x.op_type != "Shape"]

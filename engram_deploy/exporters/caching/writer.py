@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from torch import nn
-
 from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.manifest import GRAPH_FILE, Decoder, ExportOptions, TracedFrom
 from engram_deploy.checkpoints.decoders import LiveDecoder
@@ -13,6 +11,7 @@ from engram_deploy.checkpoints.widening import in_fp32
 from engram_deploy.errors import ExportError, listing
 from engram_deploy.exporters.caching.example import DecoderExample
 from engram_deploy.exporters.caching.lowering import TracedLowering
+from engram_deploy.exporters.caching.refusals import untraceable
 from engram_deploy.exporters.caching.rewrite import StepTrace, step_trace
 from engram_deploy.exporters.lowering.dialects import dialects
 from engram_deploy.exporters.tracing.description import embedding_rows, joint_spec
@@ -94,21 +93,8 @@ def _step(module: TracedModule, example: DecoderExample, exact_length: bool) -> 
 
 
 def _trace(module: TracedModule, example: DecoderExample, length: int) -> Trace:
-    parts = example.module.named_modules()
-    recurrent = [
-        f"{n} ({type(m).__name__})" for n, m in parts if isinstance(m, nn.RNNBase | nn.RNNCellBase)
-    ]
     try:
         with in_fp32(example.module):
             return trace(example, module.layers, length)
     except ExportError as error:
-        cause = (
-            f"The recurrence in {listing(recurrent)}"
-            if recurrent
-            else (
-                "A loop over the tokens, as in a recurrence, or a scale that depends on the length"
-            )
-        )
-        raise ExportError(
-            f"{error} {cause} has that effect, and cannot be cached."
-        ) from error.__cause__
+        raise untraceable(example.module, error) from error.__cause__

@@ -16,11 +16,12 @@ from engram_deploy.errors import ExportError, listing
 
 _DEFAULT_CONTEXT = 2048  # for a module that states none; longer ones take too long to try
 _NEAR = 4
-_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "block_size")
 
 
 class Example:
     """Run it inside `in_fp32`, where a module of any type or device takes these inputs."""
+
+    context_fields: tuple[str, ...] = ("max_position_embeddings", "max_seq_len")
 
     def __init__(self, module: nn.Module, inputs: Any) -> None:
         self.module, self.hidden_from = module, backbone_name(module)
@@ -100,7 +101,7 @@ class Example:
     def context(self) -> int:
         """The longest input that the module's config allows and that the module runs."""
         configs = (getattr(child, "config", None) for child in self.module.modules())
-        fields = (getattr(c, n, None) for c in configs for n in _CONTEXT_FIELDS)
+        fields = (getattr(c, n, None) for c in configs for n in self.context_fields)
         stated = next(filter(None, fields), None)
         length = stated if isinstance(stated, int) and stated > 0 else _DEFAULT_CONTEXT
         # Some models count only the positions that are not padding, so each probe repeats one id.
