@@ -17,7 +17,10 @@ _USE_CACHE = "use_cache"
 
 def without_cache(module: nn.Module, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A module's own cache may be wrong, as upstream's is, and its trace would hold that fault."""
-    has_flag = _USE_CACHE in arguments or _USE_CACHE in inspect.signature(module.forward).parameters
+    accepted = inspect.signature(module.forward).parameters
+    # Some models of transformers take it among their further keywords.
+    is_passed_on = hasattr(module, "generation_config") and "kwargs" in accepted
+    has_flag = _USE_CACHE in arguments or _USE_CACHE in accepted or is_passed_on
     return {**arguments, **({_USE_CACHE: False} if has_flag else {})}
 
 

@@ -68,7 +68,8 @@ def test_a_family_equals_its_own_forward(tmp_path, monkeypatch, name):
 
 def _added(q, k, v):
     mask = torch.full((q.shape[2], q.shape[2]), -1e9).triu(1)
-    return (q @ k.mT / 3 + mask).softmax(-1) @ v
+    scores = (q @ k.mT + mask) / 3
+    return (scores - scores.amax(-1, keepdim=True)).softmax(-1) @ v
 
 
 def _banded(q, k, v):
@@ -83,12 +84,13 @@ def _windowed_when_long(q, k, v):
 
 
 def _merged(q, k, v):
-    return by_hand(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)).view(q.shape)
+    scores, seen = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT), (distances(q) >= 0).float()
+    return torch.bmm((scores * seen - 1e10 * (1 - seen)).softmax(-1), v.flatten(0, 1)).view(q.shape)
 
 
 def _complex(q, k, v):
     angles = torch.arange(q.shape[2])[:, None] * 0.5 ** torch.arange(q.shape[3] // 2)
-    turns = torch.polar(torch.ones_like(angles), angles)
+    turns = torch.polar(torch.ones_like(angles), angles)[None]
     q, k = (torch.view_as_complex(x.unflatten(3, (-1, 2))) * turns for x in (q, k))
     return fused(torch.view_as_real(q).flatten(3), torch.view_as_real(k).flatten(3), v)
 
@@ -103,7 +105,14 @@ def _tokens_first(h, layer):
 
 
 def _stock(h, layer):
-    return layer(h, torch.full((h.shape[1], h.shape[1]), -torch.inf).triu(1), is_causal=True)
+    return layer(h, nn.Transformer.generate_square_subsequent_mask(h.shape[1]))
+
+
+def _token_wise(h, conv):
+    mixed = torch.zeros_like(h).scatter(2, *h.topk(3)[::-1])
+    mixed[..., 1::2] = h[..., ::2] / h.std(-1, keepdim=True)
+    mixed[:, :, 4] = 1
+    return conv(mixed.mT).mT
 
 
 def test_attention_in_the_forms_that_people_write(tmp_path):
@@ -112,7 +121,11 @@ def test_attention_in_the_forms_that_people_write(tmp_path):
         *(Block(form, 4 if form is _banded else 2, feed_forward=False) for form in forms),
         _one_head,
         Step(_tokens_first, layer=nn.MultiheadAttention(DIM, 2)),
-        Step(_stock, layer=nn.TransformerEncoderLayer(DIM, 2, 48, batch_first=True)),
+        Step(
+            _stock,
+            layer=nn.TransformerEncoder(nn.TransformerEncoderLayer(DIM, 2, 8, batch_first=True), 1),
+        ),
+        Step(_token_wise, conv=nn.Conv1d(DIM, DIM, 1)),
         last=lambda h: h[:, -1],
     )
     # Verification also runs the graph for CUDA, whose attention is in standard operators.
@@ -169,6 +182,9 @@ REFUSED = {
     "gives .* depends on the length": lambda h: h + torch.arange(h.shape[1]).flip(0)[:, None],
     "scale that depends on the length": lambda h: h * math.log(h.shape[1] + 1),
     "a branch or a scale that depends on the length": _attending(_branching),
+    "attention whose scale depends on the length": _attending(
+        lambda q, k, v: (q @ k.mT / q.shape[2]).masked_fill(distances(q) < 0, -1e9).softmax(-1) @ v
+    ),
     "no mask": _attending(F.scaled_dot_product_attention),
     "sees later tokens": _attending(lambda q, k, v: by_hand(q, k, v, distances(q) < -1)),
     "more than one sliding window": _attending(

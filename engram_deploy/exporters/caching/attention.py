@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from engram_deploy.exporters.caching.causal_masks import CausalMask
 from engram_deploy.exporters.caching.features import last_in_order, origins
 from engram_deploy.exporters.caching.layouts import Layout, Reshaper, T, shape_of
 from engram_deploy.exporters.caching.refusals import refusal
@@ -14,7 +15,7 @@ from engram_deploy.exporters.caching.static_values import StaticValues, ancestor
 from engram_deploy.exporters.graph import Graph
 from engram_deploy.exporters.lowering.attention import Heads, padded_size
 from engram_deploy.exporters.tracing.rotary import rotations
-from engram_deploy.exporters.tracing.scores import Scores, read_scores, weighs_tokens, weighted_sum
+from engram_deploy.exporters.tracing.scores import Scores, find_scores, weighs_tokens, weighted_sum
 from engram_deploy.exporters.tracing.values import PLACEHOLDER_DOMAIN, operands
 
 Angles = tuple[np.ndarray, np.ndarray]  # cosines and sines, `[context, head size / 2]`
@@ -45,7 +46,7 @@ class TracedAttention:
 def find_attention(graph: Graph, by_token: set[ir.Value]) -> list[TracedAttention]:
     found = []
     for softmax in filter(weighs_tokens, graph.main):
-        scores = read_scores(operands(softmax)[0])
+        scores = find_scores(softmax)
         if scores is None or scores.queries not in by_token:
             continue
         if (product := weighted_sum(softmax.outputs[0], scores)) is None:
@@ -86,7 +87,7 @@ class AttentionReplacer:
         )
 
     def replace(
-        self, found: TracedAttention, window: int | None, index: int
+        self, found: TracedAttention, mask: CausalMask, index: int
     ) -> tuple[Heads, Angles | None]:
         g, layouts, result = self._graph, self._layouts, found.product.outputs[0]
         leading = layouts[result].one_token[:-2]
@@ -101,7 +102,10 @@ class AttentionReplacer:
             angles = None
         count, group = len(q.blocks), math.gcd(_repeats(k.blocks), _repeats(v.blocks))
         k, v = (replace(part, blocks=part.blocks[::group]) for part in (k, v))
-        heads = Heads(count, count // group, size, found.scores.scale, window, found.scores.softcap)
+        scale, softcap = found.scores.scale * mask.scale, found.scores.softcap
+        heads = Heads(
+            count, count // group, size, scale, mask.window, softcap and softcap * mask.scale
+        )
         if q.value is k.value is v.value and q.size == v.size == size:
             inputs = [self._taken(replace(q, blocks=np.concatenate([x.blocks for x in (q, k, v)])))]
         else:

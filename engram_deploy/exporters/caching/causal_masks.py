@@ -5,6 +5,7 @@ A mask is evaluated for some queries at a time, so that it never takes the squar
 
 from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -21,40 +22,49 @@ from engram_deploy.exporters.tracing.values import operands, permutation
 _AT_ONCE = 1 << 21  # entries of a mask
 _CHECKED = 1 << 22  # for each length: every query up to 2,048, and then a sample
 _FEWEST_QUERIES = 32
+_ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
+
+
+class CausalMask(NamedTuple):
+    window: int | None  # how many keys a query sees, if not all up to its own
+    scale: float  # by which the steps that mask the scores also multiply them
 
 
 class CausalMasks:
     def __init__(self, graph: Graph, statics: StaticValues, reshaper: Reshaper) -> None:
         self._graph, self._statics, self._reshaper = graph, statics, reshaper
-        self._windows: dict[tuple[Masking, ...], int | None] = {}
+        self._known: dict[tuple[Masking, ...], CausalMask] = {}
         self._at_queries = cache(self._at_queries_once)
 
-    def window(self, softmax: ir.Node, maskings: tuple[Masking, ...]) -> int | None:
-        """How many keys a query sees, or None for all up to its own. Raises for other masks."""
+    def classify(self, softmax: ir.Node, maskings: tuple[Masking, ...]) -> CausalMask:
+        """Raises ExportError for any other mask."""
         if not maskings:
             raise refusal([softmax], "is attention with no mask, so it is not causal")
-        if maskings not in self._windows:
-            self._windows[maskings] = self._classify(softmax, maskings)
-        return self._windows[maskings]
+        if maskings not in self._known:
+            self._known[maskings] = self._classify(softmax, maskings)
+        return self._known[maskings]
 
-    def _classify(self, softmax: ir.Node, maskings: tuple[Masking, ...]) -> int | None:
+    def _classify(self, softmax: ir.Node, maskings: tuple[Masking, ...]) -> CausalMask:
         statics, context = self._statics, self._statics.context
+        scales: set[float] = set()
         evaluate = statics.evaluator([self._at_queries(masking[0], -2) for masking in maskings])
 
         def visible(batch: int, length: int, queries: np.ndarray) -> np.ndarray:
-            bias = np.zeros((len(queries), length), np.float32)
-            for masking, array in zip(maskings, evaluate(batch, length, queries), strict=True):
-                if array.shape[-1:] not in ((), (1,), (length,)):
-                    raise statics.too_long(length, f"it has a mask for {array.shape[-1]:,}")
-                with np.errstate(over="ignore"):  # two masks may add up to minus infinity
-                    bias = (
-                        bias + array
-                        if len(masking) == 1
-                        else np.where(array == masking[1], bias, masking[2])
-                    )
-            if not np.all((bias == 0) | (bias <= HIDES)):
+            arrays = evaluate(batch, length, queries)
+            if short := [x.shape[-1] for x in arrays if x.shape[-1:] not in ((), (1,), (length,))]:
+                raise statics.too_long(length, f"it has a mask for {short[0]:,}")
+            factor, bias = _applied(maskings, arrays, (len(queries), length))
+            seen = bias == 0
+            if not np.all(seen | (bias <= HIDES)):
                 raise refusal([softmax], "is attention with a bias on its scores, such as ALiBi")
-            return bias == 0
+            if (kept := np.broadcast_to(factor, seen.shape)[seen] if factor.ndim else factor).size:
+                scales.update((float(kept.min()), float(kept.max())))
+            if len(scales) > 1 or min(scales, default=1) <= 0:
+                raise refusal(
+                    [softmax],
+                    "is attention whose scale depends on the length, the position or the head",
+                )
+            return seen
 
         window = int(visible(1, context, np.array([context - 1])).sum(-1).max())
         for batch, length in [*statics.probes, (1, context)]:
@@ -71,7 +81,7 @@ class CausalMasks:
                     raise refusal(
                         [softmax], "is attention whose mask is more than one sliding window"
                     )
-        return window if window < context else None
+        return CausalMask(window if window < context else None, min(scales))
 
     def _at_queries_once(self, value: ir.Value, axis: int) -> ir.Value:
         """`value` at the asked queries of its `axis`, which counts from the end."""
@@ -114,6 +124,22 @@ class CausalMasks:
         kept, x = compare(above, diagonal[0] if diagonal else 0), self._at_queries(x, axis)
         dtype = node.outputs[0].dtype
         return op.Cast(op.Where(kept, op.Cast(x, to=ir.DataType.FLOAT), 0.0), to=dtype)
+
+
+def _applied(
+    maskings: tuple[Masking, ...], arrays: list[np.ndarray], shape: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Together, these steps turn a score into `factor * score + bias`, unless they hide it."""
+    factor, bias = np.ones((), np.float32), np.zeros(shape, np.float32)
+    with np.errstate(all="ignore"):  # two masks may add up to minus infinity
+        for masking, array in zip(maskings, arrays, strict=True):
+            if len(masking) == 3:
+                bias = np.where(array == masking[1], bias, masking[2])
+                continue
+            bias = _ARITHMETIC[masking[1]](bias, array)
+            if masking[1] in ("Mul", "Div"):
+                factor = _ARITHMETIC[masking[1]](factor, array)
+    return factor, bias
 
 
 def _query_groups(length: int, window: int) -> Iterator[np.ndarray]:

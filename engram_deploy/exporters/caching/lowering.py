@@ -67,7 +67,9 @@ class TracedLowering(DecoderGraph):
                 engram = self._engram[index]
                 return [engram.delta(index, inputs[0], engram.project(index, memories[index]))]
         if node.op_type == TABLE:
-            return [g.op.Gather(self._table(self._traced.tables[index]), self.step.positions)]
+            table, positions = self._traced.tables[index], self.step.positions
+            rows = positions if len(table) > 1 else g.op.Mul(positions, 0)
+            return [g.op.Gather(self._table(table), rows)]
         return self.step.pick(*inputs)
 
     def _angles(self, array: np.ndarray) -> ir.Value:
@@ -82,7 +84,9 @@ class TracedLowering(DecoderGraph):
 
     def _table(self, array: np.ndarray) -> ir.Value:
         """Named by its content, so that equal ones are stored once."""
-        padded = np.pad(array, [(0, self._capacity - len(array)), (0, 0)])
+        padded = (
+            np.pad(array, [(0, self._capacity - len(array)), (0, 0)]) if len(array) > 1 else array
+        )
         name = f"positions.{padded.shape[1]}.{hashlib.sha256(padded.data).hexdigest()[:16]}"
         dtype, rows = ir.DataType.from_numpy(array.dtype), [torch.from_numpy(padded)]
         return self.graph.initializer(

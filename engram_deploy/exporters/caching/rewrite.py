@@ -35,9 +35,11 @@ from engram_deploy.exporters.graph import Graph
 from engram_deploy.exporters.lowering.attention import Heads
 from engram_deploy.exporters.tracing.products import write_out_einsums, write_out_gemms
 from engram_deploy.exporters.tracing.trace import PREFIX
-from engram_deploy.exporters.tracing.values import PLACEHOLDER_DOMAIN, operands
+from engram_deploy.exporters.tracing.values import PLACEHOLDER_DOMAIN, operands, scalar, sizes
 
 ATTENTION, ENGRAM, TABLE, PICK = "Attention", "Engram", "Table", "Pick"
+
+_READ_TABLES = BROADCASTING | {"Concat", "MatMul", "ScatterElements", "GatherElements", ENGRAM}
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class StepTrace:
 
     model: ir.Model
     attention: list[tuple[Heads, Angles | None]]
-    tables: list[np.ndarray]  # each `[context, features]`
+    tables: list[np.ndarray]  # each `[context, features]`, or with one row for all positions
     dim: int
 
 
@@ -67,8 +69,7 @@ class _Rewriter:
         g = self.graph
         write_out_gemms(g)
         write_out_einsums(g)
-        g.finish(keep_notes=True)
-        common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(g.model)
+        self._complete_shapes()
         by_token = self._dependents()
         attention = find_attention(g, by_token)
         self._follow_tokens(by_token, attention)
@@ -76,12 +77,10 @@ class _Rewriter:
         traced = [node for node in g.main if node.outputs[0] in self.layouts]
         self._size_from_ids(by_token)
         masks = CausalMasks(g, self.statics, self.reshaper)
-        windows = [masks.window(found.softmax, found.scores.maskings) for found in attention]
+        kinds = [masks.classify(found.softmax, found.scores.maskings) for found in attention]
         replacer = AttentionReplacer(g, self.layouts, self.statics, self.reshaper)
         # From the last, so that no input of one is replaced before it is read.
-        layers = [
-            replacer.replace(attention[i], windows[i], i) for i in range(len(attention))[::-1]
-        ]
+        layers = [replacer.replace(attention[i], kinds[i], i) for i in range(len(attention))[::-1]]
         g.tidy()
         traced = [node for node in traced if node.graph is not None]
         sized = {x for node in self._readers_of_sizes() for x in node.outputs}
@@ -94,6 +93,16 @@ class _Rewriter:
             if not name.startswith(PREFIX):  # the next builder numbers its constants afresh
                 value.name = f"trace/{name}"
         return StepTrace(model, layers[::-1], self.tables, dim)
+
+    def _complete_shapes(self) -> None:
+        """The exporter gives none to the values inside its translation of one operator."""
+        for node in self.graph.main:  # inference cannot follow a size through an idle Reshape
+            if node.op_type == "Reshape" and sizes(node.inputs[0]) == sizes(node.outputs[0]) == (
+                1,
+            ):
+                node.outputs[0].replace_all_uses_with(operands(node)[0])
+        model = self.graph.finish(keep_notes=True)
+        common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
 
     def _dependents(self) -> set[ir.Value]:
         """The values that depend on the ids' values, and not just on their shape."""
@@ -182,8 +191,14 @@ class _Rewriter:
 
     def _by_position(self, node: ir.Node, value: ir.Value) -> ir.Value:
         """A static input of `node`, at each row's own positions."""
-        array, result = self.statics.table(value), self.layouts[node.outputs[0]]
-        shape = list(shape_of(value) or ())
+        result, shape = self.layouts[node.outputs[0]], list(shape_of(value) or ())
+        is_read_whole = node.op_type in _READ_TABLES
+        layout, fill = result.kept_in(tuple(shape)), scalar(value)
+        if is_read_whole and layout and fill is not None and value.dtype:  # as from `zeros_like`
+            return self._read_table(
+                np.full((1, layout.features), fill, value.dtype.numpy()), layout
+            )
+        array = self.statics.table(value)
         if T not in shape and (B not in shape or node.op_type in BROADCASTING):
             return self.graph.constant(array, array.dtype)
         table = np.moveaxis(array, shape.index(T), 0) if T in shape else array
@@ -191,7 +206,7 @@ class _Rewriter:
             shape = [1] * (len(result.shape) - len(shape)) + shape
             shape[result.axes[0]] = B if shape[result.axes[0]] == 1 else shape[result.axes[0]]
         layout = result.kept_in(tuple(shape))
-        if layout is None or node.op_type not in BROADCASTING | {"Concat", "MatMul", ENGRAM}:
+        if layout is None or not is_read_whole:
             raise refusal([node], "reads a table of positions in a way that a cache cannot follow")
         return self._read_table(np.ascontiguousarray(table).reshape(len(table), -1), layout)
 

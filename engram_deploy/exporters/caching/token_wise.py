@@ -105,10 +105,11 @@ def _keeps_tokens_apart(node: ir.Node, given: dict[int, Layout]) -> bool:
             tuple(_letter(terms[s], a, len(x.shape)) for a in x.axes) for s, x in given.items()
         }
         return len(letters) == 1
-    if 0 not in given or (node.op_type in ("Gather", "GatherND", "ScatterND") and 1 in given):
+    if node.op_type not in ("GatherElements", "ScatterElements") and (0 not in given or 1 in given):
         return False
-    worked = _worked_axes(node, len(given[0].shape))
-    return worked is not None and not set(worked) & set(given[0].axes)
+    first = next(iter(given.values()))
+    worked = _worked_axes(node, len(first.shape))
+    return worked is not None and not set(worked) & set(first.axes)
 
 
 def _letter(term: str, axis: int, rank: int) -> str | int:
@@ -120,12 +121,18 @@ def _letter(term: str, axis: int, rank: int) -> str | int:
 
 
 def _worked_axes(node: ir.Node, rank: int) -> Iterable[int] | None:
-    """Of its first input. None for an operator that is not known."""
+    """None for an operator that is not known."""
     match node.op_type:
         case kind if kind in _ALONG_ONE_AXIS:
             return [node.attributes.get_int("axis", _ALONG_ONE_AXIS[kind]) % rank]
         case "LayerNormalization" | "RMSNormalization":
             return range(node.attributes.get_int("axis", -1) % rank, rank)
+        case "BatchNormalization" if not node.attributes.get_int("training_mode", 0):
+            return [1]
+        case "Conv" if set(sizes(node.inputs[1])[2:]) == {1} and not any(
+            node.attributes.get_ints("pads", ())
+        ):
+            return [1]
         case "Slice":
             return [] if is_whole_slice(node) else axes_of(node, 3, rank)
         case "CumSum" if (axis := scalar(node.inputs[1])) is not None:

@@ -29,7 +29,8 @@ class MatMulAttention(Attention):
         values: StateSpec,
     ) -> ir.Value:
         op, step = self.graph.op, self.step
-        q, k, v = (op.Transpose(x, perm=[0, 2, 1, 3]) for x in self.by_head(heads, qkv))
+        with self.graph.precision("half"):  # that of the cache, whatever the inputs were made in
+            q, k, v = (op.Transpose(x, perm=[0, 2, 1, 3]) for x in self.by_head(heads, qkv))
         if rotation:
             q, k = (op.RotaryEmbedding(x, *rotation, step.positions) for x in (q, k))
         # TensorRT needs a cache of a fixed length, so the filled part is copied out of it.

@@ -9,7 +9,7 @@ from engram_deploy.exporters.graph import Graph
 from engram_deploy.exporters.lowering.encoder_attention import Pattern
 from engram_deploy.exporters.tracing.masks import ABSORBS, Mask, MaskReader, UnknownMask
 from engram_deploy.exporters.tracing.rotary import find_rotation
-from engram_deploy.exporters.tracing.scores import Masking, read_scores, weighs_tokens, weighted_sum
+from engram_deploy.exporters.tracing.scores import Masking, find_scores, weighs_tokens, weighted_sum
 from engram_deploy.exporters.tracing.values import (
     BATCH,
     PLACEHOLDER_DOMAIN,
@@ -40,11 +40,7 @@ class _Recognizer:
         self._read_mask, self._angles = cache(self._read_mask_once), cache(self._angles_once)
 
     def replace(self, softmax: ir.Node) -> None:
-        if (
-            (scores := read_scores(operands(softmax)[0])) is None
-            or scores.softcap
-            or scores.is_reshaped
-        ):
+        if (scores := find_scores(softmax)) is None or scores.softcap or scores.is_reshaped:
             return
         if (product := weighted_sum(softmax.outputs[0], scores)) is None:
             return
@@ -72,9 +68,11 @@ class _Recognizer:
         """With the keys' bias and the queries' marks, each `[B or 1, T]` or None."""
         reader = MaskReader(self.graph)
         for index, masking in enumerate(maskings):
-            if len(masking) == 1:
+            if len(masking) == 2:
+                if masking[1] != "Add":
+                    raise UnknownMask
                 reader.mask.sums += index > 0
-                reader.add(*masking)
+                reader.add(masking[0])
             else:  # it replaces the score, and so absorbs it whatever its size
                 reader.hide(*masking[:2], min(masking[2], ABSORBS))
         mask = reader.mask

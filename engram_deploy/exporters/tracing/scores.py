@@ -8,6 +8,7 @@ import onnx_ir as ir
 from engram_deploy.exporters.graph import FLOAT
 from engram_deploy.exporters.tracing.masks import ABSORBS, HIDES
 from engram_deploy.exporters.tracing.values import (
+    axes_of,
     hiding,
     made_by,
     operands,
@@ -16,8 +17,9 @@ from engram_deploy.exporters.tracing.values import (
     with_scalar,
 )
 
-# A boolean, whether it is true for the scores that stay, and what the others become. Or a term.
-Masking = tuple[ir.Value, bool, float] | tuple[ir.Value]
+# A boolean, whether it is true for the scores that stay, and what the others become. Or a value,
+# and the arithmetic operator that applies it to the scores.
+Masking = tuple[ir.Value, bool, float] | tuple[ir.Value, str]
 
 
 @dataclass(frozen=True)
@@ -44,36 +46,43 @@ def weighs_tokens(node: ir.Node) -> bool:
     return len(shape) > 2 and not any(isinstance(size, int) for size in shape[-2:])
 
 
-def read_scores(value: ir.Value) -> Scores | None:
-    """Follows what a softmax reads back to a product: through masks, a cap and then a scale."""
-    node = value.producer()
-    if node is None or value.dtype != FLOAT:
+def find_scores(softmax: ir.Node) -> Scores | None:
+    """Follows what it reads back to a product: through masks, a cap and then a scale."""
+    value = operands(softmax)[0]
+    if (shift := made_by(value, "Sub")) and _is_row_maximum(*operands(shift)[::-1]):
+        value = operands(shift)[0]  # the softmax ignores such a shift
+    return _scores(value)
+
+
+def _scores(value: ir.Value) -> Scores | None:
+    if (node := value.producer()) is None or value.dtype != FLOAT:
         return None
     parts = operands(node)
     if node.op_type == "MatMul":
         return Scores(node)
     if node.op_type in ("Cast", "Identity"):
-        return read_scores(parts[0])
+        return _scores(parts[0])
     if _regroups_heads(node):
-        return (inner := read_scores(parts[0])) and replace(inner, is_reshaped=True)
+        return (inner := _scores(parts[0])) and replace(inner, is_reshaped=True)
     if node.op_type == "Max" and (floor := with_scalar(node)) and floor[1] <= ABSORBS:
-        return read_scores(floor[0])  # it only keeps a hidden score finite
-    if node.op_type == "Tanh" and (inner := read_scores(parts[0])):
+        return _scores(floor[0])  # it only keeps a hidden score finite
+    if node.op_type == "Tanh" and (inner := _scores(parts[0])):
         return None if inner.maskings or inner.softcap else replace(inner, softcap=1.0)
     scaled = with_scalar(node) if node.op_type == "Mul" else None
     if node.op_type == "Div" and (divisor := scalar(parts[1])):
         scaled = parts[0], 1 / divisor
-    if scaled and scaled[1] > 0 and (inner := read_scores(scaled[0])) and not inner.maskings:
+    if scaled and scaled[1] > 0 and (inner := _scores(scaled[0])) and not inner.maskings:
         # cap * tanh(score / cap), with both the cap and the score multiplied by the factor.
         softcap = inner.softcap and inner.softcap * scaled[1]
         return replace(inner, scale=inner.scale * scaled[1], softcap=softcap)
     choices: list[tuple[ir.Value, Masking]] = []
-    if node.op_type == "Add":
-        choices = [(parts[0], (parts[1],)), (parts[1], (parts[0],))]
+    if node.op_type in ("Add", "Sub", "Mul", "Div"):
+        orders = [parts, parts[::-1]] if node.op_type in ("Add", "Mul") else [parts]
+        choices = [(kept, (other, node.op_type)) for kept, other in orders]
     elif found := hiding(node, HIDES):
         choices = [(found[3], found[:3])]
     for kept, masking in choices:
-        if sizes(kept) == sizes(value) and (inner := read_scores(kept)):
+        if sizes(kept) == sizes(value) and (inner := _scores(kept)):
             return replace(inner, maskings=(*inner.maskings, masking))
     return None
 
@@ -90,10 +99,16 @@ def weighted_sum(weights: ir.Value, scores: Scores) -> ir.Node | None:
             visible, finite = node.inputs[0], made_by(node.inputs[0], "Greater")
             same: tuple[object, ...] = (visible, True, -math.inf)
             if finite and scalar(finite.inputs[1]) == -math.inf:
-                same = (finite.inputs[0],)
+                same = (finite.inputs[0], "Add")
             if scores.maskings == (same,):
                 return weighted_sum(node.outputs[0], scores)
     return None
+
+
+def _is_row_maximum(value: ir.Value, scores: ir.Value) -> bool:
+    node, rank = made_by(value, "ReduceMax"), len(sizes(scores))
+    is_last = node and node.inputs[0] is scores and axes_of(node, 1, rank) == [rank - 1]
+    return bool(is_last) and len(sizes(value)) == rank
 
 
 def _regroups_heads(node: ir.Node) -> bool:

@@ -19,7 +19,7 @@ from engram_deploy.bundle.ports import ElementType, Port, size_of
 from engram_deploy.checkpoints.live_layers import LiveLayer
 from engram_deploy.errors import ExportError, InputError
 from engram_deploy.exporters.tracing.example import Example
-from engram_deploy.exporters.tracing.translations import TRANSLATIONS
+from engram_deploy.exporters.tracing.translations import TRANSLATIONS, write_out_complex_axes
 from engram_deploy.exporters.tracing.values import BATCH, LENGTH, PLACEHOLDER_DOMAIN
 
 # From 23, torch writes the Attention operator, whose masks the runtimes restrict. Later versions
@@ -73,10 +73,14 @@ def trace(example: Example, layers: list[LiveLayer], length: int) -> Trace:
             raise ValueError(f"{min(shared)} names both an input and an output")
         for index, layer in enumerate(layers):
             layer.module.forward = _placeholder(layer.module, index)
+        for part in example.module.modules():
+            if isinstance(part, nn.TransformerEncoder):
+                part.register_forward_pre_hook(_using_its_mask, with_kwargs=True)
         with _quietly():
             program = torch.export.export(
                 _Flat(example), (list(inputs.values()),), dynamic_shapes=(axes,), strict=False
             )
+            write_out_complex_axes(program)
             converted = torch.onnx.export(
                 program,
                 input_names=list(inputs),
@@ -159,6 +163,16 @@ def _placeholder(layer: nn.Module, index: int) -> Callable[..., Tensor]:
         )
 
     return forward
+
+
+def _using_its_mask(
+    encoder: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Unless it is told, PyTorch reads the mask to see if it is causal, which a trace cannot do."""
+    call = inspect.signature(encoder.forward).bind(*arguments, **keywords)
+    if "is_causal" in call.signature.parameters and call.arguments.get("is_causal") is None:
+        call.arguments["is_causal"] = False
+    return call.args, call.kwargs
 
 
 def _shapes(
