@@ -20,6 +20,7 @@ from engram_deploy.checkpoints.weight_files import read_weights
 from engram_deploy.errors import CheckpointError, listing
 from engram_deploy.models.peft_recipe import PeftConfig
 from engram_deploy.models.spec import EngramSpec
+from engram_deploy.progress import note
 
 _WEIGHT_FILES = ("engram_adapters.safetensors", "engram_weights.pt")
 _SUPPORTED = {
@@ -85,7 +86,9 @@ def read_adapter(
 ) -> Adapter:
     """For a base model with that many `blocks`, of width `dim`."""
     folder = path if path.is_dir() else path.parent
-    _check_fits(config := read_config(folder), dim, blocks)
+    config = read_config(folder)
+    if config.hidden_size not in (None, dim) or min(config.target_layers) >= blocks:
+        raise _other_base(config, dim, blocks)
     text_source = dataclasses.replace(base_text, adapter=folder)
     content = text_source.text.tokenizer
     tokenizer = parse_tokenizer(content) if content else None
@@ -96,6 +99,15 @@ def read_adapter(
     if not (found := [file for file in candidates if file.is_file()]):
         raise CheckpointError(f"{folder} holds no {_WEIGHT_FILES[0]}.")
     stored = read_weights(found[0])
+    # The library builds each target layer, and skips those past the last block, as its defaults
+    # are for GPT-2. One whose conv is still zero has never been run.
+    for layer in engram.layers.keys() - range(blocks):
+        conv = stored.tensors.get(f"{layer}.short_conv.conv.weight")
+        if conv is None or conv.any():
+            raise _other_base(config, dim, blocks)
+        note(
+            f"The adapter's layer {layer} is past the last block and untrained, so it is left out."
+        )
     parts = list(_parts(engram, dim))
     largest = match_tensors(
         stored.tensors,
@@ -103,7 +115,9 @@ def read_adapter(
         {f"{i}.multi_head_embedding.offsets": c.offsets for i, c in engram.layers.items()},
         "ngram_sizes, n_head_per_ngram, engram_vocab_size_per_ngram and target_layers",
     )
-    tensors = {}
+    used = {layer: constants for layer, constants in engram.layers.items() if layer < blocks}
+    engram, tensors = engram.model_copy(update={"layers": used}), {}
+    parts = list(_parts(engram, dim))
     for name, labels, _ in parts:
         pieces = [stored.tensors[label] for label in labels]
         tensors[name] = torch.cat(pieces) if len(pieces) > 1 else pieces[0]  # tables stay mapped
@@ -130,13 +144,12 @@ def read_config(path: Path) -> PeftConfig:
     return validate(PeftConfig, fields, "adapter config")
 
 
-def _check_fits(config: PeftConfig, dim: int, blocks: int) -> None:
-    if config.hidden_size not in (None, dim) or max(config.target_layers) >= blocks:
-        raise CheckpointError(
-            f"The adapter is for another base model: it has hidden_size {config.hidden_size} and "
-            f"target_layers {list(config.target_layers)}, and the base has {blocks} blocks "
-            f"of width {dim}."
-        )
+def _other_base(config: PeftConfig, dim: int, blocks: int) -> CheckpointError:
+    return CheckpointError(
+        f"The adapter is for another base model: it has hidden_size {config.hidden_size} and "
+        f"target_layers {list(config.target_layers)}, and the base has {blocks} blocks of "
+        f"width {dim}."
+    )
 
 
 def _parts(spec: EngramSpec, dim: int) -> Iterator[tuple[str, list[str], tuple[int, ...]]]:

@@ -62,6 +62,24 @@ def test_verify_needs_the_adapter_too(cli, tmp_path):
     assert cli("verify", tmp_path / "b", "--source", base).status == 1
 
 
+def test_an_untrained_layer_past_the_last_block_is_left_out(tmp_path):
+    base, adapter, _ = restore(tmp_path)
+    first, last = (whole := read_checkpoint(base, adapter=adapter).spec.engram).layers
+    fields, tensors = (
+        json.loads((base / "config.json").read_text()),
+        load_file(base / "model.safetensors"),
+    )
+    (base / "config.json").write_text(json.dumps(fields | {"num_hidden_layers": last}))
+    kept = {n: t for n, t in tensors.items() if ".layers." not in n or int(n.split(".")[2]) < last}
+    save_file({name: tensor.clone() for name, tensor in kept.items()}, base / "model.safetensors")
+    with pytest.raises(ed.CheckpointError, match="another base model"):
+        read_checkpoint(base, adapter=adapter)
+    weights = {name: tensor.clone() for name, tensor in load_file(adapter / WEIGHTS).items()}
+    weights[f"{last}.short_conv.conv.weight"].zero_()
+    save_file(weights, adapter / WEIGHTS)
+    assert read_checkpoint(base, adapter=adapter).spec.engram.layers == {first: whole.layers[first]}
+
+
 def test_it_builds_into_an_engine(tmp_path):
     pytest.importorskip("tensorrt_rtx")
     base, adapter, _ = restore(tmp_path, "own_settings")
