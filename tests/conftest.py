@@ -29,7 +29,8 @@ ALPHABET = {"A": 5, "C": 6, "G": 7, "T": 8, "N": 9}
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that both workers finish together."""
-    items.sort(key=lambda item: item.path.name not in ("test_dry_run.py", "test_docs.py"))
+    longest = "test_dry_run.py", "test_docs.py", "test_cached.py", "test_quantization.py"
+    items.sort(key=lambda item: item.path.name not in longest)
 
 
 @dataclass

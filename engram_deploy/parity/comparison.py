@@ -58,7 +58,8 @@ def _diverges(
     errors = _errors(expected, actual)
     outside = errors > typical
     if outside.sum() <= (1 - TYPICAL_SHARE) * len(errors):
-        if _within(name, *_worst_pairs(expected, actual), worst):
+        # Polygraphy takes milliseconds for its statistics, even on arrays that are the same.
+        if not errors.any() or _within(name, *_worst_pairs(expected, actual), worst):
             return None
         outside = errors >= min(errors.max(), np.nextafter(np.float32(worst), np.inf))
     rows, positions = case.locate()

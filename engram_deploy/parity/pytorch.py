@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from engram_deploy.parity.noise import fp32_noise
 from engram_deploy.parity.references import Outputs, joined
 
 Kept = np.ndarray | slice
+_TOKENS_AT_ONCE = 512
 
 
 class ModelReference:
@@ -31,7 +33,7 @@ class ModelReference:
 
     def outputs(self, case: Case) -> Outputs:
         with torch.no_grad():
-            return outputs_by_row(case, self._logits, self.model.spec, {})
+            return outputs_by_row(case, self._logits, self.model.spec, {}, _TOKENS_AT_ONCE)
 
     def noisy_outputs(self, case: Case, draw: int) -> Outputs:
         with fp32_noise(self.model, draw):
@@ -39,7 +41,7 @@ class ModelReference:
 
     def _logits(self, ids: Tensor, kept: Kept) -> Tensor:
         model = self.model
-        return model.output(model.norm(model.hidden(ids, Past())[:, kept]))[0]
+        return model.output(model.norm(model.hidden(ids, Past())[:, kept]))
 
 
 class LiveReference:
@@ -78,7 +80,7 @@ class LiveReference:
             logits = outputs[LOGITS]
             if logits.shape != (expected := (*ids.shape, self._spec.vocab_size)):
                 raise ValueError(f"their shape is {list(logits.shape)}, not {list(expected)}")
-            return logits[0].cpu()[kept].float()
+            return logits.cpu()[:, kept].float()
         except OutOfMemoryError:
             raise
         except Exception as error:
@@ -90,14 +92,25 @@ class LiveReference:
 
 
 def outputs_by_row(
-    case: Case, logits: Callable[[Tensor, Kept], Tensor], spec: DecoderSpec, hashers: dict[int, Any]
+    case: Case,
+    logits: Callable[[Tensor, Kept], Tensor],
+    spec: DecoderSpec,
+    hashers: dict[int, Any],
+    tokens_at_once: int = 1,
 ) -> Outputs:
+    """A user's module takes each row alone, in case it mixes them. Our model takes several."""
     kept = slice(None) if case.positions is None else case.positions
     hasher = Hasher(spec.engram) if spec.engram else None
+    found: dict[int, np.ndarray] = {}
+    for length in dict.fromkeys(map(len, case.rows)):
+        alike = [index for index, ids in enumerate(case.rows) if len(ids) == length]
+        for start in range(0, len(alike), size := max(1, tokens_at_once // length)):
+            group = alike[start : start + size]
+            together = torch.from_numpy(np.stack([case.rows[index] for index in group]))
+            found.update(zip(group, logits(together, kept).numpy(), strict=True))
 
-    def row(ids: np.ndarray) -> Outputs:
-        batch = torch.from_numpy(ids)[None]
-        outputs = {LOGITS: logits(batch, kept).numpy()}
+    def row(number: int, ids: np.ndarray) -> Outputs:
+        batch, outputs = torch.from_numpy(ids)[None], {LOGITS: found.pop(number)}
         if hasher and spec.engram:
             layers = spec.engram.layers
             parts = np.split(hasher.rows_from_start(ids), len(layers), axis=1)
@@ -108,7 +121,7 @@ def outputs_by_row(
             outputs[HASH_ROWS] = np.concatenate(parts, axis=1)[kept]
         return outputs
 
-    return joined(map(row, case.rows))
+    return joined(starmap(row, enumerate(case.rows)))
 
 
 def _live_hashers(module: nn.Module) -> dict[int, Any]:

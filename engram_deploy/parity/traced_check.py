@@ -59,7 +59,7 @@ class TracedReference:
                 raise ValueError(
                     f"its logits have the shape {list(logits.shape)}, not {list(expected)}"
                 )
-            return logits[0][kept]
+            return logits[:, kept]
         except OutOfMemoryError:
             raise
         except Exception as error:

@@ -51,7 +51,7 @@ def test_a_live_model_brings_its_config(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gemma"}, "'gemma' is not supported"),
+        ({"model_type": "gemma"}, "model_type is 'gemma'"),
         ({"model_type": "mistral", "max_position_embeddings": 5000}, "sliding_window"),
         (
             {
@@ -103,8 +103,10 @@ def test_a_setting_that_never_acts_is_accepted(tmp_path, settings, max_length):
     bundle = ed.export(tmp_path / "source", tmp_path / "b", max_length=max_length, verify=False)
     report = ed.verify(bundle.path, original, backend="cpu")
     assert report.passed and (report.reference, report.length) == ("your module", max_length)
-    with pytest.raises(ed.EngramDeployError, match=f"{max_length}"):
-        ed.export(tmp_path / "source", tmp_path / "b", max_length=max_length + 1)
+    assert not bundle.manifest.model.traced
+    with pytest.raises(ed.EngramDeployError, match=f"{max_length}"):  # a config rules tracing out
+        longer = {"max_length": max_length + 1, "config": tmp_path / "source/config.json"}
+        ed.export(tmp_path / "source", tmp_path / "b", **longer)
 
 
 @pytest.mark.parametrize("live", [False, True])

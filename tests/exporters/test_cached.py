@@ -23,7 +23,6 @@ from tests.decoder_models import (
     Step,
     assert_decodes_like,
     by_hand,
-    capped,
     distances,
     fused,
     nano,
@@ -277,17 +276,3 @@ def test_options_round_what_verification_expects(tmp_path, name, options):
     weights = ir.load(bundle.path / "model.onnx").graph.initializers
     matrices = [x for name, x in weights.items() if "qkv.weight" in name or "wq.weight" in name]
     assert min(matrix.dtype.bitwidth for matrix in matrices) == (8 if "weights" in options else 16)
-
-
-@pytest.mark.parametrize(
-    ("make", "precision", "fused_layers"),
-    [(nano, "fp32", 0), (ELEVEN["gemma3_text"], "fp16", 2), (capped, "bf16", 1)],
-    ids=range(3),
-)
-def test_it_builds_into_an_engine(tmp_path, make, precision, fused_layers):
-    pytest.importorskip("tensorrt_rtx")
-    bundle = export(make(), IDS, tmp_path / "b", target="tensorrt", precision=precision)
-    kernels = ed.build_engine(
-        bundle.path, library="tensorrt-rtx", max_batch=2, max_chunk=16
-    ).kernels
-    assert kernels and sum("_mha_" in kernel for kernel in kernels) >= fused_layers

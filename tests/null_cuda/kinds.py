@@ -42,10 +42,11 @@ DECODERS = {
     "tensorrt-plugin": ("usual", TENSORRT | HALF | {"hash": "plugin"}),
 }
 # Between them: learned and rotary positions, a window, a cap on the scores and padded heads.
+# They are for TensorRT, whose bundles have CUDA's graph as well, so that they also build.
 TRACED = {
-    "traced-fp32": (nano, {}),
-    "traced-fp16-int4": (partial(family, "gemma3_text"), HALF | {"weights": "int4"}),
-    "traced-tensorrt-bf16": (capped, TENSORRT | {"precision": "bf16", "tables": "int8"}),
+    "traced-fp32": (nano, TENSORRT),
+    "traced-fp16-int4": (partial(family, "gemma3_text"), TENSORRT | HALF | {"weights": "int4"}),
+    "traced-bf16": (capped, TENSORRT | {"precision": "bf16", "tables": "int8"}),
 }
 ENCODERS = {
     "bert-fp32": {},

@@ -13,7 +13,9 @@ import pytest
 
 pytest.importorskip("tensorrt_rtx")
 
+import engram_deploy as ed
 from tests.null_cuda import kinds, library
+from tests.tampering import copy_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it stands in for Linux libraries")
 
@@ -42,3 +44,10 @@ def test_dry_run(folder, tests, sm):
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]
+
+
+@pytest.mark.parametrize(("name", "fused_layers"), list(zip(kinds.TRACED, (0, 2, 1), strict=True)))
+def test_a_traced_decoder_builds_into_an_engine(folder, tmp_path, name, fused_layers):
+    bundle = copy_of(folder / name, tmp_path)
+    kernels = ed.build_engine(bundle, library="tensorrt-rtx", max_batch=2, max_chunk=16).kernels
+    assert kernels and sum("_mha_" in kernel for kernel in kernels) >= fused_layers
