@@ -18,7 +18,7 @@ from engram_deploy.checkpoints.encoders import built_tokenizer
 from engram_deploy.checkpoints.huggingface import is_huggingface, spec_from_huggingface
 from engram_deploy.checkpoints.live_calls import named_outputs, unwrapped
 from engram_deploy.checkpoints.peft import locate_adapter, read_adapter, read_config
-from engram_deploy.checkpoints.pretrained import CAUSAL, load_pretrained
+from engram_deploy.checkpoints.pretrained import CAUSAL, load_pretrained, own_tokenizer
 from engram_deploy.checkpoints.sources import Source
 from engram_deploy.checkpoints.text import Text, TextSource
 from engram_deploy.errors import CheckpointError, UnsupportedModelError
@@ -116,7 +116,9 @@ def read_decoder(
         decoder = live_decoder(source, ids)
     else:
         module, folder, config = load_pretrained(source, revision, trust_remote_code, CAUSAL)
-        text = TextSource({**config, "name_or_path": source}, folder=folder)
+        text = TextSource(
+            {**config, "name_or_path": source}, folder=folder, built=own_tokenizer(folder)
+        )
         decoder = LiveDecoder(
             module, {INPUT_IDS: ids} | _mask_for(module, ids), text, is_saved=True
         )

@@ -43,15 +43,18 @@ class LiveLayer:
         return Engram.from_tensors(self.spec, index, self.dim, self.tensors)
 
 
-def find_layers(module: nn.Module) -> list[LiveLayer]:
-    found = [
+def layer_modules(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [
         (name or type(child).__name__, child)
         for name, child in module.named_modules()
         if isinstance(child, Engram)
         or all(hasattr(child, part) for part in _UPSTREAM_PARTS)
         or deepseek_layer.is_layer(child)
     ]
-    return [_read(name, layer, index) for index, (name, layer) in enumerate(found)]
+
+
+def find_layers(module: nn.Module) -> list[LiveLayer]:
+    return [read_layer(*found, index) for index, found in enumerate(layer_modules(module))]
 
 
 def table_of(layer: nn.Module) -> nn.Module | None:
@@ -63,7 +66,7 @@ def _paths(layer: nn.Module, ours: str) -> list[str]:
     return deepseek_layer.paths(layer, ours) if deepseek_layer.is_layer(layer) else [ours]
 
 
-def _read(name: str, layer: Any, index: int) -> LiveLayer:
+def read_layer(name: str, layer: Any, index: int) -> LiveLayer:
     tensors, sources = {}, {}
     try:
         spec, dim = _spec(layer, index), layer.value_proj.out_features

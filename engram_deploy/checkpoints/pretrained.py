@@ -224,15 +224,22 @@ def _has_own_tokenizer(folder: Path) -> bool:
     )
 
 
-def _tokenizer(folder: Path, config: Mapping[str, Any]) -> BuiltTokenizer | None:
-    if _has_own_tokenizer(folder):  # and so the user has trusted it
-        import transformers
+def own_tokenizer(folder: Path) -> BuiltTokenizer | None:
+    """Call it only after `load_pretrained`, which refuses such a folder unless it is trusted."""
+    if not _has_own_tokenizer(folder):
+        return None
+    import transformers
 
-        try:
-            built = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
-        except Exception as error:
-            raise CheckpointError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
-        return from_transformers(built, folder)
+    try:
+        built = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    except Exception as error:
+        raise CheckpointError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
+    return from_transformers(built, folder)
+
+
+def _tokenizer(folder: Path, config: Mapping[str, Any]) -> BuiltTokenizer | None:
+    if own := own_tokenizer(folder):
+        return own
     files = tokenizer_files(folder)
     described = has_vocabulary(files) or "vocab.txt" in files
     return build_tokenizer(files, config) if described else None

@@ -46,7 +46,7 @@ class TextSource:
     folder: Path | None = None
     generation: Mapping[str, Any] | None = None  # a live module's, in place of the file
     adapter: Path | None = None
-    built: BuiltTokenizer | None = None  # one that came with a live module, in place of files
+    built: BuiltTokenizer | None = None  # a live module's, or one with code of its own
 
     @cached_property
     def text(self) -> Text:
@@ -58,7 +58,11 @@ class TextSource:
         # An adapter's vocabulary brings its own side files. Its side files alone amend the base's.
         used = own if has_vocabulary(own) else {**files, **own}
         tokenizer = None
-        if has_vocabulary(used) and (not alphabet or self.adapter):
+        if self.built and not has_vocabulary(own):
+            tokenizer, fields["chat"] = self.built.content, self.built.chat
+            if not fields["stop_ids"] and self.built.eos_id is not None:
+                fields["stop_ids"] = [self.built.eos_id]
+        elif has_vocabulary(used) and (not alphabet or self.adapter):
             built = build_tokenizer(used, self.config)
             tokenizer, fields["chat"] = built.content, built.chat
             if own and built.chat is None:
@@ -69,10 +73,6 @@ class TextSource:
                 and built.eos_id not in (None, *fields["stop_ids"])
             ):
                 fields["stop_ids"] = [built.eos_id]
-        elif self.built:
-            tokenizer, fields["chat"] = self.built.content, self.built.chat
-            if not fields["stop_ids"] and self.built.eos_id is not None:
-                fields["stop_ids"] = [self.built.eos_id]
         return Text(_checked(validate(TextSpec, fields), self.vocab_size), tokenizer)
 
     def _base_chat(self, files: TokenizerFiles, tokenizer: bytes) -> Any:

@@ -3,15 +3,14 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from engram_deploy.checkpoints.live_layers import LiveLayer, find_layers
+from engram_deploy.checkpoints.live_layers import LiveLayer, layer_modules, read_layer
 from engram_deploy.checkpoints.widening import in_fp32
-from engram_deploy.errors import ParityError, reporting_memory
+from engram_deploy.errors import OutOfMemoryError, ParityError, reporting_memory
 from engram_deploy.models.spec import ModelSpec
 from engram_deploy.parity.tolerances import EXACT, TYPICAL_SHARE
 
@@ -30,24 +29,37 @@ def check_layers(
             layer.module.forward = _recording(layer, calls)
         run()
     for layer in layers:
-        reference = layer.reference()
-        for call in (
-            _trials(layer, calls[layer.name], vocab_size, context) if layer.name in calls else ()
-        ):
-            hidden, ids, *_ = call.arguments.values()
-            if problem := _difference(layer, call, reference(hidden, ids)):
-                raise ParityError(
-                    f"Parity FAILED: {layer.name} holds the parts of an Engram layer, but on "
-                    f"random input {problem}. Only the original layer can be exported."
-                )
+        if layer.name in calls:  # or else its class's code was called, and is traced as it is
+            _check(layer, calls[layer.name], vocab_size, context)
 
 
 def check_module(module: nn.Module, spec: ModelSpec) -> None:
     """For a live module whose graph is written from its config."""
-    with in_fp32(module, spec):
-        for layer in find_layers(module):
+    for name, child in layer_modules(module):
+        with in_fp32(child):
+            layer, signature = read_layer(name, child, 0), inspect.signature(child.forward)
             inputs = torch.zeros(1, 1, layer.dim), torch.zeros(1, 1, dtype=torch.long)
-            check_layers([layer], spec.vocab_size, spec.max_seq_len, partial(layer.module, *inputs))
+            _check(
+                layer,
+                signature.bind_partial(*inputs[: len(signature.parameters)]),
+                spec.vocab_size,
+                spec.max_seq_len,
+            )
+
+
+def _check(layer: LiveLayer, call: _Call, vocab_size: int, context: int) -> None:
+    reference = layer.reference()
+    for trial in _trials(layer, call, vocab_size, context):
+        hidden, ids, *_ = trial.arguments.values()
+        if problem := _difference(layer, trial, reference(hidden, ids)):
+            raise _changed(layer, f"on random input {problem}")
+
+
+def _changed(layer: LiveLayer, problem: str) -> ParityError:
+    return ParityError(
+        f"Parity FAILED: {layer.name} holds the parts of an Engram layer, but {problem}. Only the "
+        "original layer can be exported."
+    )
 
 
 def _recording(layer: LiveLayer, calls: dict[str, _Call]) -> Callable[..., Any]:
@@ -66,10 +78,8 @@ def _trials(layer: LiveLayer, call: _Call, vocab_size: int, context: int) -> Ite
     shapes = [getattr(call.arguments[name], "shape", None) for name in names[:2]]
     width = (spec.branches, layer.dim) if spec.streams else (layer.dim,)
     if len(shapes) < 2 or None in shapes or shapes[0] != (*(shapes[1] or ()), *width):
-        raise ParityError(
-            f"Parity FAILED: {layer.name} holds the parts of an Engram layer, but its first two "
-            f"arguments are not hidden states, [B, T, {', '.join(map(str, width))}], and ids."
-        )
+        shape = ", ".join(map(str, ("B", "T", *width)))
+        raise _changed(layer, f"its first two arguments are not hidden states, [{shape}], and ids")
     others = {n: x for n, x in list(call.arguments.items())[2:] if isinstance(x, Tensor)}
     size = tuple(shapes[1] or ()) if others else (_ROWS, min(_LENGTH, context))
     generator = torch.Generator().manual_seed(0)
@@ -93,11 +103,13 @@ def _ids(size: tuple[int, ...], vocab_size: int) -> Tensor:
 
 
 def _difference(layer: LiveLayer, call: _Call, expected: Tensor) -> str | None:
-    with reporting_memory():
-        try:
+    try:
+        with reporting_memory():
             actual = layer.module.forward(*call.args, **call.kwargs)
-        except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
-            return f"it fails with {type(error).__name__}: {error}"
+    except OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"it fails with {type(error).__name__}: {error}"
     if not isinstance(actual, Tensor) or actual.shape != expected.shape:
         return "it returns something else than one tensor in the shape of its input"
     size = float(expected.square().mean().sqrt())

@@ -79,7 +79,7 @@ class EncoderRuntime:
     def decoder(self) -> NoReturn:
         raise InputError(
             "This bundle is an encoder, so it keeps no state and cannot decode. "
-            "Use `logits` or `outputs`."
+            "Use `logits` or `outputs`. Export a decoder with `export_module(..., cache=True)`."
         )
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Decoders that are traced from a plain forward, and given a cache."""
 
 import math
+import operator
 from dataclasses import replace
 from functools import partial
 
@@ -176,6 +177,8 @@ REFUSED = {
     "flip": lambda h: h.flip(1),
     "pad": lambda h: F.pad(h, (0, 0, 1, -1)),
     "(view|reshape).* mixes": lambda h: h.reshape(h.shape[0], DIM, -1).mT,
+    "pairs of positions outside attention": lambda h: (distances(h) >= 0).float() @ h,
+    "expand.* mixes": lambda h: h[..., None].expand(-1, -1, -1, (h.shape[1] + 9) // 2).sum(3),
     "einsum": lambda h: torch.einsum("btd,bsd->btd", h, h),
     "in blocks.0 gives a scale .* depends on the length": lambda h: h / h.shape[1],
     "gives .* depends on the length": lambda h: h + torch.arange(h.shape[1]).flip(0)[:, None],
@@ -233,6 +236,20 @@ def test_a_cache_of_the_module_is_never_used(tmp_path):
     example = {"idx": IDS, "targets": IDS, "attention_mask": IDS > 5, "use_cache": True}
     model = ed.load(export(module, example, tmp_path / "b", verify=True).path, "cpu")
     assert_close(model.logits(IDS), module(IDS, None, 1, False).detach())
+
+
+@pytest.mark.parametrize("is_stale", [operator.ne, operator.gt])
+def test_angles_that_the_module_keeps_between_calls(tmp_path, is_stale):
+    def add_angles(h):
+        if is_stale(h.shape[1], len(module.angles)):
+            module.angles = torch.arange(h.shape[1])[:, None].sin()
+        return h + module.angles[: h.shape[1]]
+
+    module = Decoder(add_angles, _attending(fused))
+    module.angles = torch.arange(30)[:, None].sin()
+    with ed.load(export(module, IDS, tmp_path / "b").path, "cpu") as model:
+        assert model.max_length == CONTEXT and len(module.angles) == 30
+        assert_decodes_like(model, module)
 
 
 def test_it_is_an_ordinary_decoder(cli, tmp_path):

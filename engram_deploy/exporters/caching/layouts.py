@@ -22,13 +22,21 @@ _size_of = cache(size_of)
 
 
 def shape_of(value: ir.Value, batch: int = B, length: int = T) -> Shape | None:
-    """None unless it follows from the batch size and the length."""
+    """None unless each size is a fixed multiple of the batch size, the length, both or neither."""
     try:
-        return tuple(
-            _size_of("?" if s is None else s, batch=batch, length=length) for s in sizes(value)
-        )
+        shapes = [
+            tuple(
+                _size_of("?" if size is None else size, batch=b, length=t) for size in sizes(value)
+            )
+            for b, t in ((batch, length), (B, T), (1, 1))
+        ]
     except InputError:
         return None
+    return shapes[0] if _for_one_token(shapes[1]) == shapes[2] else None
+
+
+def _for_one_token(shape: Shape) -> Shape:
+    return tuple(size and size // math.gcd(size, B * T) for size in shape)
 
 
 def axes_with(prime: int, shape: Shape) -> list[int]:
@@ -68,7 +76,7 @@ class Layout:
     @property
     def one_token(self) -> Shape:
         """The shape for one row of one token."""
-        return tuple(size // math.gcd(size, B * T) for size in self.shape)
+        return _for_one_token(self.shape)
 
     @property
     def is_leading(self) -> bool:

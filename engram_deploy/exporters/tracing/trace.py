@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from engram_deploy.bundle.ports import ElementType, Port, size_of
 from engram_deploy.checkpoints.live_layers import LiveLayer
+from engram_deploy.checkpoints.preservation import preserve_state
 from engram_deploy.errors import ExportError, InputError
 from engram_deploy.exporters.tracing.example import Example
 from engram_deploy.exporters.tracing.translations import TRANSLATIONS, write_out_complex_axes
@@ -66,9 +67,10 @@ def trace(example: Example, layers: list[LiveLayer], length: int) -> Trace:
     dynamic = torch.export.Dim.DYNAMIC
     axes = [dict.fromkeys(range(len(example.axes(name))), dynamic) for name in inputs]
     try:
-        names = list(
-            example.run(example.resized(_ROWS, min(length, max(example.length, TRACED_LENGTH))))
-        )
+        with preserve_state(example.module):  # or it might keep angles for just this length
+            names = list(
+                example.run(example.resized(_ROWS, min(length, max(example.length, TRACED_LENGTH))))
+            )
         if shared := set(names) & set(inputs):
             raise ValueError(f"{min(shared)} names both an input and an output")
         for index, layer in enumerate(layers):

@@ -33,6 +33,7 @@ def write_traced(
         layers, others = module.layers, list(example.tensors)[1:]
         with in_fp32(source.module):
             defaults = {name: example.default(name, module.length) for name in others}
+        with in_fp32(source.module):
             traced = trace(example, layers, module.length)
     module.set_context(cut_context(traced, module.options.max_length, exact_length))
     encoder = describe(source, example, traced, layers, defaults, module.options)
