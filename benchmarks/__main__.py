@@ -18,9 +18,9 @@ from benchmarks.run import Run
 from benchmarks.scaling import export_cost, scaling
 from benchmarks.scheduler import scheduler
 from benchmarks.sizes import engines, quantization
-from benchmarks.traced import traced
+from benchmarks.traced import gpt2, traced
 
-_SPEED = decode, step, scheduler, peers, adapter, traced, encoder, jobs
+_SPEED = decode, step, scheduler, peers, adapter, traced, gpt2, encoder, jobs
 _COSTS = precision, quantization, engines, launches, export_cost, scaling
 PARTS = {part.__name__: part for part in (*_SPEED, *_COSTS)}
 

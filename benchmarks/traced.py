@@ -21,13 +21,16 @@ def traced(run: Run) -> None:
         for rows in 1, 8:
             runners = {label: BundleBenchmark(model) for label, model in models.items()}
             _compare(run, f"`{name}`", dict(runners), rows, module.spec.vocab_size, 3 * run.rounds)
-    gpt2 = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
+
+
+def gpt2(run: Run) -> None:
+    model = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
     for rows in 1, 8:
-        peers: dict[str, BenchmarkRunner] = {"transformers": TransformersBenchmark(gpt2)}
+        peers: dict[str, BenchmarkRunner] = {"transformers": TransformersBenchmark(model)}
         peers["fp32"] = BundleBenchmark(run.load(GPT2))
         for weights in "int8", "int4":
             peers[weights] = BundleBenchmark(run.load(GPT2, weights=weights))
-        _compare(run, "GPT-2", peers, rows, gpt2.config.vocab_size, run.rounds)
+        _compare(run, "GPT-2", peers, rows, model.config.vocab_size, run.rounds)
 
 
 def _compare(

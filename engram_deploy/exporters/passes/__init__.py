@@ -3,9 +3,12 @@
 import onnx_ir as ir
 
 from engram_deploy.exporters.graph import Graph
-from engram_deploy.exporters.passes.gated_products import merge_gated_products
 from engram_deploy.exporters.passes.precision import set_precision
 from engram_deploy.exporters.passes.quantization import quantize
+from engram_deploy.exporters.passes.shared_products import (
+    merge_attention_products,
+    merge_gated_products,
+)
 from engram_deploy.exporters.passes.uneven_splits import slice_uneven_splits
 from engram_deploy.models.quantization import Quantizer
 
@@ -14,6 +17,7 @@ def apply_passes(
     graph: Graph, runtime: str, quantizer: Quantizer, wide_parameters: bool = False
 ) -> ir.Model:
     quantize(graph, runtime, quantizer)
+    merge_attention_products(graph)
     if runtime == "cuda":
         merge_gated_products(graph)
         slice_uneven_splits(graph)
