@@ -215,12 +215,13 @@ def test_what_mixes_positions_is_refused_by_name(tmp_path, message):
     [
         (Direct(), IDS, {}, "conv of memory is not causal"),
         (Direct(memory=Memory(causal=True)), (IDS, IDS / 9), {}, "needs weights too"),
+        (Direct(lambda h: h[:, -1]), (IDS, IDS / 9), {}, "needs weights too"),
         (Decoder(last=lambda h: h.mean(1)), IDS, {}, "those of every position"),
         (Decoder(), IDS, {"mask_id": 4}, "for encoders"),
         (Decoder(), IDS, {}, "nothing to cache"),
         (Decoder(_attending(fused)), IDS, {"max_length": 65}, "max_length is 65"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_is_no_decoder_is_refused(tmp_path, module, example, options, message):
     with pytest.raises(ed.ExportError, match=message):

@@ -31,18 +31,12 @@ class DecoderExample(Example):
             if tensor.shape == ids.shape
             and (other == "attention_mask" or ("mask" in other and tensor.all()))
         }
-        arguments, given = (
-            without_cache(module, self.arguments),
-            self.resized(2, max(2, self.length)),
-        )
+        arguments = without_cache(module, self.arguments)
+        given = self.resized(2, max(2, self.length))
         given |= {mask: torch.ones_like(given[mask]) for mask in masks}
         with failing_on_example():
             outputs = call(module, arguments | given, self.positional)
-        floats = (key for key, x in outputs.items() if x.is_floating_point() and x.dim() > 1)
-        if (
-            output := LOGITS if LOGITS in outputs and outputs[LOGITS].dim() else next(floats, None)
-        ) is None:
-            raise ExportError("The module returns no logits.")
+        output = _logits_name(outputs)
         self.call = DecoderCall(
             ids=name, masks=masks, arguments=arguments, positional=self.positional, output=output
         )
@@ -77,7 +71,9 @@ class DecoderExample(Example):
         with failing_on_example(f"{length:,} random ids or fewer"):
             whole = self.run({self.call.ids: ids})[LOGITS]
             counts = sorted({count for count in shorter if 0 < count < length})
-            lasts = {n: _last(own_logits(self.module, self.call, ids[:, :n])) for n in counts}
+            lasts = {
+                n: _last(own_logits(self.module, self.call, ids[:, :n]), len(ids)) for n in counts
+            }
         for count, last in reversed(lasts.items()):
             if _differ(last, whole[:, count - 1]):
                 raise ExportError(
@@ -96,13 +92,21 @@ class DecoderExample(Example):
             logits = own_logits(self.module, self.call, ids)
         except Exception as error:
             raise problem from error
-        if before.dim() == logits.dim() == 3 and _differ(_last(logits), _last(before)):
+        if _differ(_last(logits, len(ids)), _last(before, len(ids))):
             raise problem
         return logits
 
 
-def _last(logits: Tensor) -> Tensor:
-    return logits[:, -1] if logits.dim() == 3 else logits
+def _logits_name(outputs: Mapping[str, Tensor]) -> str:
+    """A loss may come before them."""
+    for name in sorted(outputs, key=lambda name: name != LOGITS):
+        if outputs[name].is_floating_point() and outputs[name].dim() > 1:
+            return name
+    raise ExportError("The module returns no logits.")
+
+
+def _last(logits: Tensor, rows: int) -> Tensor:  # [B, vocab], also where B and T were merged
+    return logits.reshape(rows, -1, logits.shape[-1])[:, -1]
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:

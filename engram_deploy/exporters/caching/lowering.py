@@ -11,7 +11,8 @@ from torch import Tensor
 from engram_deploy.bundle.manifest import ExportOptions, StoredAs
 from engram_deploy.checkpoints.live_layers import LiveLayer
 from engram_deploy.exporters.caching.fusions import fuse_operators
-from engram_deploy.exporters.caching.rewrite import ATTENTION, ENGRAM, TABLE, StepTrace
+from engram_deploy.exporters.caching.position_tables import TABLE
+from engram_deploy.exporters.caching.rewrite import ATTENTION, ENGRAM, StepTrace
 from engram_deploy.exporters.graph import Graph
 from engram_deploy.exporters.lowering.decoder_graph import DecoderGraph
 from engram_deploy.exporters.lowering.dialects import Dialect

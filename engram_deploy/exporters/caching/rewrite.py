@@ -6,7 +6,6 @@ Every other operator must act on each token alone, and stays as it is.
 """
 
 import copy
-import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,11 +21,10 @@ from engram_deploy.exporters.caching.attention import (
 )
 from engram_deploy.exporters.caching.causal_masks import CausalMasks
 from engram_deploy.exporters.caching.features import origins
-from engram_deploy.exporters.caching.layouts import B, Layout, Reshaper, T, is_fixed, shape_of
-from engram_deploy.exporters.caching.refusals import refusal
+from engram_deploy.exporters.caching.layouts import Layout, Reshaper, is_fixed, shape_of
+from engram_deploy.exporters.caching.position_tables import PositionTables
 from engram_deploy.exporters.caching.static_values import StaticValues, ancestors
 from engram_deploy.exporters.caching.token_wise import (
-    BROADCASTING,
     is_whole_slice,
     mixing,
     result_layouts,
@@ -35,11 +33,9 @@ from engram_deploy.exporters.graph import Graph
 from engram_deploy.exporters.lowering.attention import Heads
 from engram_deploy.exporters.tracing.products import write_out_einsums, write_out_gemms
 from engram_deploy.exporters.tracing.trace import PREFIX
-from engram_deploy.exporters.tracing.values import PLACEHOLDER_DOMAIN, operands, scalar, sizes
+from engram_deploy.exporters.tracing.values import PLACEHOLDER_DOMAIN, operands, sizes
 
-ATTENTION, ENGRAM, TABLE, PICK = "Attention", "Engram", "Table", "Pick"
-
-_READ_TABLES = BROADCASTING | {"Concat", "MatMul", "ScatterElements", "GatherElements", ENGRAM}
+ATTENTION, ENGRAM, PICK = "Attention", "Engram", "Pick"
 
 
 @dataclass(frozen=True)
@@ -62,8 +58,7 @@ class _Rewriter:
         self.graph, self.ids, self._engram_names = graph, graph.main.inputs[0], engram_names
         self.statics, self.reshaper = StaticValues(graph, context), Reshaper(graph)
         self.layouts = {self.ids: Layout.leading()}
-        self.tables: list[np.ndarray] = []
-        self._reads: dict[tuple[object, ...], ir.Value] = {}
+        self.tables = PositionTables(graph, self.layouts, self.statics, self.reshaper)
 
     def rewrite(self) -> StepTrace:
         g = self.graph
@@ -92,14 +87,13 @@ class _Rewriter:
         for name, value in list(model.graph.initializers.items()):
             if not name.startswith(PREFIX):  # the next builder numbers its constants afresh
                 value.name = f"trace/{name}"
-        return StepTrace(model, layers[::-1], self.tables, dim)
+        return StepTrace(model, layers[::-1], self.tables.arrays, dim)
 
     def _complete_shapes(self) -> None:
         """The exporter gives none to the values inside its translation of one operator."""
         for node in self.graph.main:  # inference cannot follow a size through an idle Reshape
-            if node.op_type == "Reshape" and sizes(node.inputs[0]) == sizes(node.outputs[0]) == (
-                1,
-            ):
+            shapes = {sizes(x) for x in (*node.inputs[:1], *node.outputs)}
+            if node.op_type == "Reshape" and shapes == {(1,)}:
                 node.outputs[0].replace_all_uses_with(operands(node)[0])
         model = self.graph.finish(keep_notes=True)
         common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
@@ -187,43 +181,7 @@ class _Rewriter:
         else:
             for slot, value in enumerate(node.inputs):
                 if value in sized and value not in self.layouts:
-                    node.replace_input_with(slot, self._by_position(node, value))
-
-    def _by_position(self, node: ir.Node, value: ir.Value) -> ir.Value:
-        """A static input of `node`, at each row's own positions."""
-        result, shape = self.layouts[node.outputs[0]], list(shape_of(value) or ())
-        is_read_whole = node.op_type in _READ_TABLES
-        layout, fill = result.kept_in(tuple(shape)), scalar(value)
-        if is_read_whole and layout and fill is not None and value.dtype:  # as from `zeros_like`
-            return self._read_table(
-                np.full((1, layout.features), fill, value.dtype.numpy()), layout
-            )
-        array = self.statics.table(value)
-        if T not in shape and (B not in shape or node.op_type in BROADCASTING):
-            return self.graph.constant(array, array.dtype)
-        table = np.moveaxis(array, shape.index(T), 0) if T in shape else array
-        if node.op_type in BROADCASTING:  # rows no longer share their positions
-            shape = [1] * (len(result.shape) - len(shape)) + shape
-            shape[result.axes[0]] = B if shape[result.axes[0]] == 1 else shape[result.axes[0]]
-        layout = result.kept_in(tuple(shape))
-        if layout is None or not is_read_whole:
-            raise refusal([node], "reads a table of positions in a way that a cache cannot follow")
-        return self._read_table(np.ascontiguousarray(table).reshape(len(table), -1), layout)
-
-    def _read_table(self, table: np.ndarray, layout: Layout) -> ir.Value:
-        """Layers often work out equal tables, which are then stored and read once."""
-        key = table.dtype, table.shape, hashlib.sha256(table.data).digest()
-        if key not in self._reads:
-            rows = self.graph.custom(
-                f"{PLACEHOLDER_DOMAIN}.{TABLE}", self.ids, index=len(self.tables)
-            )
-            rows.dtype = ir.DataType.from_numpy(table.dtype)
-            self._reads[key], self.layouts[rows] = rows, Layout.leading(table.shape[1])
-            self.tables.append(table)
-        if (*key, layout) not in self._reads:
-            value = self._reads[*key, layout] = self.reshaper.laid_out(self._reads[key], layout)
-            self.layouts[value] = layout
-        return self._reads[*key, layout]
+                    node.replace_input_with(slot, self.tables.read(node, value))
 
     def _pick_positions(self) -> None:
         """Operators after the last one with a state run only where logits are wanted."""

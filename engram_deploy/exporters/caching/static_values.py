@@ -94,7 +94,8 @@ class StaticValues:
                 raise refusal(
                     maker,
                     "gives a scale or another value that depends on the length, or on the row. "
-                    "Each new token would change the earlier ones",
+                    "Each new token would change the earlier ones. If that starts only at some "
+                    "length, export with a lower max_length",
                 )
         return whole
 
