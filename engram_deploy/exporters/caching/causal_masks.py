@@ -86,10 +86,10 @@ class CausalMasks:
     def _at_queries_once(self, value: ir.Value, axis: int) -> ir.Value:
         """`value` at the asked queries of its `axis`, which counts from the end."""
         g, shape, node = self._graph, shape_of(value), value.producer()
-        if shape is not None and (len(shape) < -axis or shape[axis] == 1):
+        if value.shape is not None and (len(value.shape) < -axis or value.shape[axis] == 1):
             return value
         if node is None or shape is None or len(axes_with(T, shape)) < 2:
-            return g.op.Gather(value, self._statics.queries, axis=axis)
+            return self._cut(value, axis)
         x, kind = operands(node)[0], node.op_type
         if kind in BROADCASTING:
             parts = [part and self._at_queries(part, axis) for part in node.inputs]
@@ -113,7 +113,13 @@ class CausalMasks:
             and (shape_of(x) or ())[axis:] == shape[axis:]
         ):
             return g.op.Reshape(self._at_queries(x, axis), target)
-        return g.op.Gather(value, self._statics.queries, axis=axis)  # as of a mask that it stores
+        return self._cut(value, axis)  # as of a mask that it stores
+
+    def _cut(self, value: ir.Value, axis: int) -> ir.Value:
+        """The axis may turn out to have one entry, which then holds for every query."""
+        op = self._graph.op
+        last = op.Sub(op.Gather(op.Shape(value), axis), 1)
+        return op.Gather(value, op.Min(self._statics.queries, last), axis=axis)
 
     def _triangle(self, node: ir.Node, axis: int) -> ir.Value:
         op, (x, *diagonal) = self._graph.op, operands(node)
