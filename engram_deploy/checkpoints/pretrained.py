@@ -155,7 +155,7 @@ def _load(folder: Path, fields: Mapping[str, Any], kind: str, trust_remote_code:
             )
             if fields.get("auto_map"):
                 _undo_initialization(module, folder)
-            # With sdpa, transformers silently leaves out the cap that Gemma 2 puts on its scores.
+            # With sdpa, transformers leaves out the cap that Gemma 2 puts on its scores.
             is_capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
             if module._supports_sdpa and not is_capped:
                 module.set_attn_implementation("sdpa")
