@@ -180,7 +180,7 @@ class AttentionReplacer:
         if part.size == size:
             return x
         x = g.op.Reshape(x, [0, 0, -1, part.size // pieces])
-        with g.precision("full"):  # CUDA has no Pad kernel for bf16
+        with g.precision("full"):  # so that no runtime needs a Pad kernel for bf16
             x = g.op.Pad(x, [0] * 7 + [(size - part.size) // pieces])
         return g.op.Reshape(x, [0, 0, -1])
 

@@ -81,6 +81,6 @@ class OperatorAttention(MatMulAttention):
     """The Attention operator, which TensorRT builds as one kernel, but not in fp32."""
 
     def _weigh(self, heads: Heads, q: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
-        if heads.softcap:  # TensorRT's kernel has none
+        if heads.softcap:  # written out, so as not to rest on the operator's own cap
             return super()._weigh(heads, q, keys, values)
         return self.graph.op.Attention(q, keys, values, self._visible(heads), scale=heads.scale)
