@@ -16,6 +16,8 @@ REQUIREMENTS = {
     ),
     "tensorrt-rtx": "cuda-bindings>=13,<14 tensorrt-rtx>=1.7,<2",
     "genomics": "pyarrow>=18,<28 pysam>=0.23,<1",
+    "serve": "fastapi>=0.133,<1 httptools>=0.6,<1 prometheus-client>=0.21,<1 uvicorn>=0.40,<1",
+    "ray": "ray[data,serve]>=2.61,<3",
     "driver": "cuda-bindings>=13,<14",
     "nvrtc": "cuda-bindings>=13,<14 cuda-core>=1.3,<2 nvidia-cuda-nvrtc>=13,<14",
     "tokenizers": "tokenizers>=0.22,<1",

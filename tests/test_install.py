@@ -15,7 +15,12 @@ from tests.tampering import copy_of, reseal
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-DECLARED = [*PROJECT["dependencies"], *(line for lines in EXTRAS.values() for line in lines)]
+DECLARED = [
+    line
+    for lines in (PROJECT["dependencies"], *EXTRAS.values())
+    for line in lines
+    if Requirement(line).name != PROJECT["name"]
+]
 WITH_TOKENIZER = DATA / "bundles/format-1-tensorrt"
 
 

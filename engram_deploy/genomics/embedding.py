@@ -36,7 +36,7 @@ def embed(
     """
     if pooling not in get_args(Pooling):
         raise InputError(f"Unknown pooling {pooling!r:.40}. Use {listing(get_args(Pooling))}.")
-    output, width = _hidden_state(model)
+    output, width = hidden_state(model)
     cutting = Cutting.tiles(room(model, window))
     if pooling == "cls" and model.bundle.manifest.model.kind == "decoder":
         raise InputError("In a decoder, the first token sees none of the record. Use mean pooling.")
@@ -55,7 +55,7 @@ def _mean(states: np.ndarray) -> np.ndarray:
     return states.mean(0, dtype=np.float64)
 
 
-def _hidden_state(model: Model) -> tuple[str, int]:
+def hidden_state(model: Model) -> tuple[str, int]:
     """The name and the width of the last one."""
     described = model.bundle.manifest.model
     if described.kind == "decoder":

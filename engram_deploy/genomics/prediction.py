@@ -42,12 +42,12 @@ def predict(
         )
     size = room(model, window)
     outputs = partial(window_outputs, model, fasta, output=LOGITS, strict=strict)
-    convert = partial(_probabilities, head)
+    convert = partial(probabilities_of, head)
     if not labels_tokens(model):
         means = pooled(outputs(Cutting.tiles(size), reduce=convert, first_only=True))
-        return (Prediction(name, *_labelled(head, values)) for name, values in means)
+        return (Prediction(name, *labelled(head, values)) for name, values in means)
     return (
-        TokenPrediction(part.name, *_labelled(head, own), *span)
+        TokenPrediction(part.name, *labelled(head, own), *span)
         for part, values in outputs(Cutting.centred(size), reduce=convert)
         if values is not None
         for own, span in zip(values, part.tokens.spans[part.own].tolist(), strict=True)
@@ -59,7 +59,7 @@ def labels_tokens(model: Model) -> bool:
     return described.kind == "encoder" and LOGITS in described.picked
 
 
-def _probabilities(head: Head, logits: np.ndarray) -> np.ndarray:
+def probabilities_of(head: Head, logits: np.ndarray) -> np.ndarray:
     logits = logits.astype(np.float64)
     if head.problem == "regression":
         return logits
@@ -68,7 +68,7 @@ def _probabilities(head: Head, logits: np.ndarray) -> np.ndarray:
     return np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
 
 
-def _labelled(head: Head, values: np.ndarray | None) -> tuple[str | None, dict[str, float]]:
+def labelled(head: Head, values: np.ndarray | None) -> tuple[str | None, dict[str, float]]:
     if values is None:
         return None, {}
     label = None if head.problem == "regression" else head.labels[values.argmax()]

@@ -1,0 +1,1 @@
+"""Running the server and the genome jobs on Ray."""
