@@ -3,13 +3,14 @@
 import dataclasses
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self, Unpack
 
 import numpy as np
 
 from engram_deploy.bundle import Bundle, PathLike, read_whole
+from engram_deploy.bundle.hub import locate_bundle
 from engram_deploy.bundle.manifest import MAX_LENGTH
 from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.errors import InputError, listing
@@ -33,29 +34,53 @@ from engram_deploy.runtimes.text.codec import Codec
 from engram_deploy.runtimes.text.streaming import TextStream
 
 MAX_ROWS = 1 << 16
-MAX_THREADS = 1024
+MAX_THREADS = MAX_BATCH = 1024
+MAX_KEPT_PREFIXES = 128  # each new request is compared with them all
 
 
 def load(
-    bundle: PathLike, backend: BackendName = "auto", threads: int | None = None, device: int = 0
+    bundle: PathLike,
+    backend: BackendName = "auto",
+    threads: int | None = None,
+    device: int = 0,
+    *,
+    max_batch: int | None = None,
+    prefix_cache_mb: int | None = None,
 ) -> "Model":
-    """Opens a bundle. `threads` defaults to one for each physical core; `device` numbers a GPU."""
+    """Opens a bundle: a folder, or a Hugging Face id as "owner/name" or "owner/name@revision".
+
+    `threads` defaults to one for each physical core, and `device` numbers a GPU. `max_batch` is how
+    many requests run at once, and `prefix_cache_mb` the memory for finished requests' prefixes.
+    """
+    changes = {}
+    if max_batch is not None:
+        changes["max_batch"] = whole_number(max_batch, "max_batch", 1, MAX_BATCH)
+    if prefix_cache_mb is not None:
+        changes["spare_bytes"] = whole_number(prefix_cache_mb, "prefix_cache_mb", 0) << 20
+        changes["spare_rows"] = MAX_KEPT_PREFIXES
 
     def checked(opened: Bundle) -> Model:
         opened.check_digests()
-        return open_model(opened, backend, threads, device)
+        return open_model(opened, backend, threads, device, **changes)
 
+    folder = locate_bundle(bundle)
     with progress("Loading the model"):
-        return read_whole(bundle, checked, Model.close)
+        return read_whole(folder, checked, Model.close)
 
 
-def open_model(bundle: Bundle, backend: BackendName, threads: int | None, device: int) -> "Model":
+def open_model(
+    bundle: Bundle, name: BackendName, threads: int | None, device: int, **limits: int
+) -> "Model":
     """For this package's use: `load` without its checks on the files."""
     if threads is not None:
         threads = whole_number(threads, "threads", 1, MAX_THREADS)
-    return Model(
-        bundle, *choose_backend(bundle, backend, threads, whole_number(device, "device", 0))
-    )
+    backend, reason = choose_backend(bundle, name, threads, whole_number(device, "device", 0))
+    with ExitStack() as on_failure:
+        on_failure.callback(backend.close)
+        backend.limits.check(limits.get("max_batch", 1), 1)
+        on_failure.pop_all()
+    backend.limits = dataclasses.replace(backend.limits, **limits)
+    return Model(bundle, backend, reason)
 
 
 class Model:
@@ -144,10 +169,16 @@ class Model:
             for piece in request:
                 print(piece.text, end="")
         """
-        scheduler, (sequence,) = self._sequences([prompt], max_new_tokens, options, text=True)
-        request = Request(sequence, scheduler, has_text=self.codec is not None)
-        scheduler.add([sequence])
-        return request
+        return self.submit_all([prompt], max_new_tokens, **options)[0]
+
+    def submit_all(
+        self, prompts: Rows, max_new_tokens: int | None = None, **options: Unpack[Options]
+    ) -> list[Request]:
+        """`submit` for several prompts. As in `generate`, copies of one get different samples."""
+        scheduler, sequences = self._sequences(prompts, max_new_tokens, options, text=True)
+        requests = [Request(s, scheduler, has_text=self.codec is not None) for s in sequences]
+        scheduler.add(sequences)
+        return requests
 
     def generate(
         self, prompts: Rows, max_new_tokens: int | None = None, **options: Unpack[Options]
@@ -164,6 +195,11 @@ class Model:
         """Yields `(prompt's index, new id)` as ids are made. Takes the options of `submit`."""
         return run_together(*self._sequences(prompts, max_new_tokens, options), streamed=True)
 
+    def occupancy(self) -> tuple[int, int]:
+        """How many requests are running, and how many are waiting for a row."""
+        with self._running() as runtime:
+            return runtime.decoder().scheduler.occupancy()
+
     def clear_cache(self) -> None:
         """Frees the memory and the prefixes that requests have left, as soon as none is running."""
         with self._running() as runtime:
@@ -177,14 +213,19 @@ class Model:
 
         The template also gets `tools`, as JSON schemas, and `variables` such as `enable_thinking`.
         """
-        codec, chat = self.text_codec(), self.bundle.manifest.text.chat
-        if chat is None:
+        # The template writes the special tokens itself.
+        return self.text_codec().encode(self.chat_text(messages, tools, variables), bare=True)
+
+    def chat_text(self, messages: Messages, tools: Any, variables: Mapping[str, Any]) -> str:
+        """For this package's use: what `encode_chat` encodes."""
+        if (chat := self.bundle.manifest.text.chat) is None:
             raise InputError(
                 "This bundle has no chat template. Its source needs a tokenizer.json, with a "
                 "chat_template.jinja or a chat_template in tokenizer_config.json."
             )
-        # The template writes the special tokens itself.
-        return codec.encode(render_chat(chat, messages, tools, **variables), bare=True)
+        if taken := variables.keys() & {"messages", "tools"}:
+            raise InputError(f"A variable of the template cannot be named {min(taken)}.")
+        return render_chat(chat, messages, tools, **variables)
 
     def decode(self, ids: Iterable[int]) -> str:
         checked = checked_ids(ids, self.vocab_size, "the ids")

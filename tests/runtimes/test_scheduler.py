@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import engram_deploy as ed
 from engram_deploy.errors import OutOfMemoryError
 from engram_deploy.runtimes.backends.cpu import CpuBackend
-from engram_deploy.runtimes.decoding import pool, scheduler
+from engram_deploy.runtimes.decoding import scheduler
 from engram_deploy.runtimes.decoding.steps import StepRunner
 from tests.runtimes.test_generate import greedy
 from tests.small_models import assert_close, checkpoint, logits_of, random_ids
@@ -36,6 +36,8 @@ REQUESTS = st.fixed_dictionaries(
         "stop_ids": st.just([3]),
         "repetition_penalty": st.just(1.4),
         "speculate": st.just(False),
+        "prompt_logprobs": st.just(True),
+        "cache_salt": st.just("other"),
     },
 )
 # Each request, how many of its tokens to wait for before the next arrives, and whether to cancel.
@@ -53,12 +55,15 @@ def play(model, alone, traffic):
             requests[len(requests) // 2].cancel()
     for (options, *_), request in zip(traffic, requests, strict=True):
         with alone() as fresh:
-            expected = fresh.submit(**options | {"speculate": False}, logprobs=True).result()
+            lone = fresh.submit(**options | {"speculate": False}, logprobs=True)
+            expected = lone.result()
         result = request.result(timeout=60)
         count = len(result.ids) if result.finish_reason == "cancelled" else None
         assert result.ids == expected.ids[:count]
         assert_close(result.logprobs, expected.logprobs[:count])
         assert result.finish_reason in ("cancelled", expected.finish_reason)
+        if options.get("prompt_logprobs") and result.ids:
+            assert_close(*([piece.logprob for piece in r.prompt_pieces()] for r in (request, lone)))
 
 
 @settings(max_examples=25)
@@ -145,6 +150,49 @@ def test_prefixes_are_reused_across_calls_and_conversations(fresh, exported):
     assert fresh.submit(second, 1).result().cached_tokens == 99
 
 
+def test_a_salt_keeps_prefixes_apart(fresh):
+    salts = ["a", "b", None, "a", "b", None]
+    cached = [fresh.submit(STEMS[0][:100], 1, cache_salt=s).result().cached_tokens for s in salts]
+    assert cached == [0, 0, 0, 99, 99, 99]
+
+
+def test_max_batch_bounds_the_running_requests(long, steps):
+    with ed.load(long[0], "cpu", max_batch=3) as model:
+        requests = model.submit_all([[1]] * 8, 4, seed=0, logits_processor=(gate := Gate()))
+        assert gate.reached.wait(60) and model.occupancy() == (3, 5)
+        gate.opened.set()
+        assert [r.result().ids for r in requests] == model.generate([[1]] * 8, 4, seed=0)
+        assert max(map(len, steps)) == 3 and model.occupancy() == (0, 0)
+
+
+def test_more_memory_keeps_more_prefixes(long):
+    prompts = random_ids(20, 50)
+    for megabytes, expected in (None, False), (16, True):
+        with ed.load(long[0], "cpu", prefix_cache_mb=megabytes) as model:
+            cached = [model.submit(p, 1).result().cached_tokens for p in (*prompts, *prompts)]
+        assert (cached[20:] == [49] * 20) == expected
+
+
+@pytest.mark.parametrize("new_tokens", [0, 3])
+def test_a_prompts_scores_are_pytorchs_and_are_reused(fresh, exported, new_tokens):
+    stem, options = STEMS[0], {"prompt_logprobs": True, "top_logprobs": 3}
+    fresh.generate([stem], 1)  # leaves a state, but no scores
+    prompts = {0: stem, 279: stem, 199: [*stem[:200], 10 - stem[200], 1], 1: stem[:2]}
+    for cached, prompt in [*prompts.items(), (0, stem[:1])]:
+        request = fresh.submit(prompt, new_tokens, **options)
+        result = request.result(timeout=60)
+        assert result.cached_tokens == cached and result.finish_reason == "length"
+        ids, pieces = prompt + result.ids, request.prompt_pieces() + request.pieces()
+        logits = logits_of(exported.reference, [ids])[0, :-1]
+        expected = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+        assert [piece.id for piece in pieces] == ids[1:] and len(result.ids) == new_tokens
+        for piece, values in zip(pieces, expected, strict=True):
+            best = np.argsort(-values)[:3]
+            assert_close(piece.logprob, values[piece.id])
+            assert_close(piece.top_logprobs, np.column_stack([best, values[best]]))
+            assert dict(piece.top_logprobs).get(piece.id, piece.logprob) == piece.logprob
+
+
 def test_clearing_the_cache_waits_for_running_requests(fresh, exported):
     prompt = STEMS[0][:100]
     running = fresh.submit(prompt, 5, logits_processor=(gate := Gate()))
@@ -175,8 +223,7 @@ def test_memory_follows_use(long, allocations, monkeypatch):
     release = scheduler.Scheduler._release
     monkeypatch.setattr(scheduler.Scheduler, "_release", lambda s: time.sleep(0.005) or release(s))
     monkeypatch.setattr(scheduler, "_RESERVED_AHEAD", 4)
-    monkeypatch.setattr(pool, "_SPARE_BYTES", 0)
-    model, prompt = ed.load(long[0], "cpu"), random_ids(250).tolist()
+    model, prompt = ed.load(long[0], "cpu", prefix_cache_mb=0), random_ids(250).tolist()
     assert not allocations
     for _ in range(2):
         assert model.generate([prompt], 12) == [greedy(long[1], prompt, 12)]
@@ -288,3 +335,12 @@ def test_python_exits_cleanly_with_a_request_running(small):
         [sys.executable, "-c", script, small.bundle], capture_output=True, timeout=60
     )
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_a_prompt_that_overflows_while_it_is_scored_fails_alone(overflowing):
+    model, _, bad = overflowing
+    spoilt, sound = model.submit_all([[1, bad, 2], [1, 2, 3, 4]], 0, prompt_logprobs=True)
+    with pytest.raises(ed.BackendError, match="NaN"):
+        spoilt.result(timeout=60)
+    assert sound.result(timeout=60).ids == []
+    assert np.isfinite([piece.logprob for piece in sound.prompt_pieces()]).sum() == 3

@@ -24,11 +24,15 @@ class Limits:
     draft_cost: float = 0.1  # one more token in a decode step, as a share of that step
     max_rows: int | None = None  # set where an engine's profile makes them hard limits
     max_step: int | None = None
+    max_batch: int = 32  # more gains a CPU no speed
+    # For keeping finished requests' prefixes: as many rows as both of these allow.
+    spare_rows: int = 4
+    spare_bytes: int = 256 << 20
 
     @property
     def rows_at_once(self) -> int:
-        """For calls that take any number of rows. More than 32 gains no speed."""
-        return min(32, self.max_rows or 32)
+        """For calls that take any number of rows."""
+        return min(self.max_batch, self.max_rows or self.max_batch)
 
     def check(self, rows: int, uncut_tokens: int) -> None:
         """Refuses a job that no plan can fit. `uncut_tokens` of a row must run in one step."""

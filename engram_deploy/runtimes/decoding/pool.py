@@ -2,18 +2,19 @@
 
 import itertools
 import math
-import operator
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from engram_deploy.bundle.manifest import Decoder
 from engram_deploy.errors import OutOfMemoryError
+from engram_deploy.runtimes.backends.base import Limits
 from engram_deploy.runtimes.decoding.cache import Cache
+from engram_deploy.runtimes.decoding.logprobs import PromptScores, common_length
+from engram_deploy.runtimes.decoding.request import Sequence
 
 _SMALLEST_CAPACITY = 256
 _WORTH_A_COPY = 16  # tokens; fewer are quicker to compute again
-_SPARE_ROWS, _SPARE_BYTES = 4, 256 << 20  # for keeping finished requests' prefixes
 _REMEMBERED_CALLS = 16  # the cache shrinks once this many in a row have needed a quarter of it
 
 
@@ -22,6 +23,8 @@ class _Row:
     reserved: int = 0  # tokens that its request may come to hold
     reusable: int = 0  # how much of its history a later request may start from, at most
     used_at: int = 0
+    salt: str = ""  # only a request with the same one may start from it
+    scores: PromptScores | None = None  # of its prompt, if its request asked for them
 
 
 class RowPool:
@@ -35,13 +38,13 @@ class RowPool:
         self,
         open_cache: Callable[[int, int], Cache],
         decoder: Decoder,
-        max_rows: int,
+        limits: Limits,
         max_length: int,
         reuse_multiple: int,
     ) -> None:
         """A prefix is reused in multiples of `reuse_multiple`. Above 1, only a prompt's is."""
         self._open_cache, self._decoder = open_cache, decoder
-        self._max_rows, self._max_length, self._multiple = max_rows, max_length, reuse_multiple
+        self._limits, self._max_length, self._multiple = limits, max_length, reuse_multiple
         self._cache: Cache | None = None
         self._rows: list[_Row] = []
         self.used = self._slots = 0  # the rows that are running, and the most that may be
@@ -58,28 +61,31 @@ class RowPool:
         """Notes a call's needs, so that the cache grows for all its requests at once."""
         self._demand.append((rows, length))
 
-    def acquire(self, ids: list[int], length: int) -> int:
-        """Gives the next row to a request of up to `length` tokens, which starts with `ids`.
+    def acquire(self, sequence: Sequence, length: int) -> int:
+        """Gives the next row to a request of up to `length` tokens.
 
-        Returns how many of those the row holds already. That is never all, since the logits of the
-        last are needed.
+        Returns how many of its ids the row holds already. That is never all, since the logits of
+        the last are needed. A request that scores its prompt gets the scores of those too.
         """
         self.make_room(self.used + 1, length)
-        row, cache = self.used, self.cache
+        row, cache, ids = self.used, self.cache, sequence.context
         matches = [
-            min(state.reusable, self._reusable(history, ids))
+            min(state.reusable, self._reusable(state, history, sequence, ids))
             for state, history in zip(self._rows, cache.histories, strict=True)
         ]
         best = matches.index(max(matches))
         if matches[best] < matches[row] + _WORTH_A_COPY:
             best = row
+        if sequence.unscored and sequence.scores and (known := self._rows[best].scores):
+            sequence.scores.entries = known.entries[: matches[best]]
         self._keep(row, matches[row], avoid=best)
         if best != row:
             self._rows[best].used_at = next(self._clock)
             cache.copy_row(row, cache, best, matches[best])
         del cache.histories[row][matches[best] :]
-        reusable = self._max_length if self._multiple == 1 else len(ids) - len(ids) % self._multiple
-        self._rows[row] = _Row(length, reusable)
+        whole = len(ids) - bool(sequence.unscored)  # a scored prompt's last token is fed alone
+        reusable = self._max_length if self._multiple == 1 else whole - whole % self._multiple
+        self._rows[row] = _Row(length, reusable, 0, sequence.settings.cache_salt, sequence.scores)
         self.used += 1
         return matches[best]
 
@@ -92,14 +98,16 @@ class RowPool:
             self._rows[last].used_at = 0  # only a copy now, so the first to be overwritten
         self.used = last
 
-    def will_hold(self, row: int, coming: list[int], ids: list[int]) -> bool:
-        """Whether `ids` gain by waiting until `row` has taken in its prompt, `coming`."""
-        return self._reusable(coming, ids) >= len(self.cache.histories[row]) + _WORTH_A_COPY
+    def will_hold(self, row: int, coming: list[int], sequence: Sequence) -> bool:
+        """Whether `sequence` gains by waiting until `row` has taken in its prompt, `coming`."""
+        shared = self._reusable(self._rows[row], coming, sequence, sequence.context)
+        return shared >= len(self.cache.histories[row]) + _WORTH_A_COPY
 
     def make_room(self, rows: int, length: int) -> None:
         """Raises OutOfMemoryError, and changes no running row, if there is none."""
         length = max([length, *(row.reserved for row in self._rows[: self.used])])
-        wanted = _power_of_two(max([rows, *(count for count, _ in self._demand)]), self._max_rows)
+        most = max([rows, *(count for count, _ in self._demand)])
+        wanted = _power_of_two(most, self._limits.rows_at_once)
         longest = max([length, *(size for _, size in self._demand)])
         size, held = (wanted, self._capacity(longest)), (self._slots, self._held)
         fits = rows <= held[0] and length <= held[1]
@@ -140,7 +148,8 @@ class RowPool:
     def _resize(self, slots: int, capacity: int, roomy: bool = True) -> None:
         row_bytes = sum(state.nbytes(1, capacity) for state in self._decoder.states)
         # With one spare row, a finished request can always make way without losing its prefix.
-        spare = max(slots > 1, min(_SPARE_ROWS, _SPARE_BYTES // row_bytes)) if roomy else 0
+        affordable = min(self._limits.spare_rows, self._limits.spare_bytes // row_bytes)
+        spare = max(slots > 1, affordable) if roomy else 0
         cache, rows = (
             self._open_cache(slots + spare, capacity),
             [_Row() for _ in range(slots + spare)],
@@ -153,9 +162,12 @@ class RowPool:
             self._cache.close()
         self._cache, self._rows, self._slots = cache, rows, slots
 
-    def _reusable(self, history: list[int], ids: list[int]) -> int:
-        differences = itertools.compress(itertools.count(), map(operator.ne, history, ids))
-        shared = min(next(differences, len(history)), len(ids) - 1)
+    def _reusable(self, row: _Row, history: list[int], sequence: Sequence, ids: list[int]) -> int:
+        if row.salt != sequence.settings.cache_salt:
+            return 0
+        shared = min(common_length(history, ids), len(ids) - 1)
+        if sequence.unscored and sequence.scores:
+            shared = min(shared, sequence.scores.shared_with(row.scores))
         return shared - shared % self._multiple
 
     def _keep(self, row: int, staying: int, avoid: int | None = None) -> None:

@@ -32,7 +32,7 @@ class DecoderRuntime:
         # Where rounding depends on a step's shape, only whole chunks of a prompt are reused. They
         # are computed as they would be anyway, so that a repeated call repeats its output.
         multiple = 1 if exact else max(limits.max_chunk, 2)
-        pool = RowPool(self.open_cache, decoder, limits.rows_at_once, self._max_length, multiple)
+        pool = RowPool(self.open_cache, decoder, limits, self._max_length, multiple)
         self.scheduler = Scheduler(pool, limits, backend.ports, self._max_length)
 
     def decoder(self) -> Self:

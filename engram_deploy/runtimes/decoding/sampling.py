@@ -13,10 +13,10 @@ import numpy as np
 
 from engram_deploy.errors import InputError
 from engram_deploy.runtimes.decoding.logits import StepLogits
+from engram_deploy.runtimes.decoding.logprobs import TokenScore, token_scores
 from engram_deploy.runtimes.decoding.settings import Settings
 
-# A token and, if asked for, the model's own log-probability of it, before any setting is applied.
-Choice = tuple[int, float | None]
+Choice = tuple[int, TokenScore | None]  # a token and, if asked for, its score
 _COLDEST = 1e-200  # as good as greedy, and dividing by it cannot overflow
 
 
@@ -43,6 +43,8 @@ class Sampler:
             and settings.logits_processor is None
         )
         self.needs = (settings.top_k if settings.temperature else 1) if only_lowers else math.inf
+        if settings.top_logprobs:
+            self.needs = math.inf
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -110,7 +112,7 @@ def next_tokens(
         for i, column in zip(here, _choose([samplers[i] for i in here], scores[here]), strict=True):
             logprob = top.logits[i, column] - top.log_totals[i]
             wanted = samplers[i].settings.logprobs
-            choices[i] = int(top.ids[i, column]), float(logprob) if wanted else None
+            choices[i] = int(top.ids[i, column]), TokenScore(float(logprob)) if wanted else None
     if others := np.flatnonzero(~enough).tolist():
         full = logits.full([rows[i] for i in others], position)
         choices.update(zip(others, _from_all([samplers[i] for i in others], full), strict=True))
@@ -129,14 +131,15 @@ def _from_all(samplers: Sequence[Sampler], logits: np.ndarray) -> list[Choice | 
     return [
         errors[row]
         if row in errors
-        else (token, _logprob(logits[row], token) if samplers[row].settings.logprobs else None)
+        else (token, _score(samplers[row].settings, logits, row, token))
         for row, token in enumerate(_choose(samplers, scores))
     ]
 
 
-def _logprob(logits: np.ndarray, token: int) -> float:
-    shifted = logits - logits.max()
-    return float(shifted[token]) - math.log(np.exp(shifted).sum(dtype=np.float64))
+def _score(settings: Settings, logits: np.ndarray, row: int, token: int) -> TokenScore | None:
+    if not settings.logprobs:
+        return None
+    return token_scores(logits[row : row + 1], [token], settings.top_logprobs)[0]
 
 
 def _choose(samplers: Sequence[Sampler], scores: np.ndarray) -> list[int]:

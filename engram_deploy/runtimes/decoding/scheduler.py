@@ -5,6 +5,8 @@ import operator
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
 
 from engram_deploy.bundle.ports import LOGITS, TOP_LOGITS, Ports
 from engram_deploy.errors import BackendError, InputError, OutOfMemoryError
@@ -44,13 +46,16 @@ class Scheduler:
             if self._closed:
                 raise InputError("This model is closed.")
             self._waiting.update(dict.fromkeys(sequences))
-            # A caller can be back before its finished rows are freed. A row that moves meanwhile
-            # is listed twice, hence the set.
-            rows = len({s for s in self._running if not s.finished}) + len(self._waiting)
+            rows = self._unfinished() + len(self._waiting)
             self._arrivals.append((rows, max(map(self._reserved, sequences))))
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="engram", daemon=True)
                 self._thread.start()
+
+    def occupancy(self) -> tuple[int, int]:
+        """How many requests are running, and how many are waiting for a row."""
+        with self._lock:
+            return self._unfinished(), len(self._waiting)
 
     def cancel(self, sequence: Sequence) -> None:
         with self._lock:
@@ -110,6 +115,11 @@ class Scheduler:
                 with self._lock:
                     self._fail_all(error)
 
+    def _unfinished(self) -> int:
+        # A caller can be back before its finished rows are freed. A row that moves meanwhile is
+        # listed twice, hence the set.
+        return len({sequence for sequence in self._running if not sequence.finished})
+
     def _clear_if_asked(self) -> None:
         if self._clearing and not self._running:
             self._pool.clear()
@@ -131,12 +141,19 @@ class Scheduler:
         while budget > 0 and (len(tokens) < len(self._running) or self._admit()):
             pending = self._pending(len(tokens), chunk + 1)
             taken = pending[:chunk] if len(pending) > 1 else []
+            if unscored := self._running[len(tokens)].unscored:
+                taken = taken[:unscored]  # its last token scores none, and is left to `_decode`
             if len(taken) > budget and any(tokens):
                 break
             tokens.append(taken)
             budget -= len(taken)
-        if any(tokens):
-            self._feed(tokens, [[]] * len(tokens))
+        # Only the rows that score their prompts pay for the logits at every position.
+        scored = [ids if s.unscored else [] for ids, s in zip(tokens, self._running, strict=False)]
+        plain = [[] if other else ids for ids, other in zip(tokens, scored, strict=True)]
+        if any(plain):
+            self._feed(plain, self._output, False, partial(self._take, [[]] * len(plain)))
+        if any(scored):
+            self._feed(scored, LOGITS, True, self._score)
         return any(tokens)
 
     def _decode(self) -> None:
@@ -145,7 +162,7 @@ class Scheduler:
             tokens = [self._pending(row, 2) for row in range(len(running))]
             tokens = [pending if len(pending) == 1 else [] for pending in tokens]
         else:
-            tokens = [sequence.ids[-1:] for sequence in running]
+            tokens = [[] if sequence.finished else sequence.ids[-1:] for sequence in running]
         drafts: list[list[int]] = [[]] * len(running)
         # Every row is padded to the longest draft, and a fuller step has less arithmetic to spare.
         if (cost := self._limits.draft_cost * sum(map(len, tokens))) < 1:
@@ -157,7 +174,7 @@ class Scheduler:
                     tokens[row] += drafts[row]
         self._grow(tokens)
         if any(tokens):
-            self._feed(tokens, drafts)
+            self._feed(tokens, self._output, any(drafts), partial(self._take, drafts))
 
     def _pending(self, row: int, most: int) -> list[int]:
         """The first of the row's ids that its cache does not hold yet."""
@@ -173,16 +190,16 @@ class Scheduler:
         with self._lock:
             if (sequence := next(iter(self._waiting), None)) is None:
                 return False
-            context = sequence.context
             if any(
-                len(self._pending(row, 2)) > 1 and self._pool.will_hold(row, other.context, context)
+                len(self._pending(row, 2)) > 1
+                and self._pool.will_hold(row, other.context, sequence)
                 for row, other in enumerate(self._running)
             ):
                 return False
             del self._waiting[sequence]
             self._running.append(sequence)
         try:
-            cached = self._pool.acquire(context, self._reserved(sequence))
+            cached = self._pool.acquire(sequence, self._reserved(sequence))
         except OutOfMemoryError as error:
             self._running.pop()
             self._full = bool(self._running)
@@ -194,6 +211,7 @@ class Scheduler:
         self._starts.append(sequence.start)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
+        sequence.finish_if_only_scoring()  # all of its scores may have been there
         return True
 
     def _reserved(self, sequence: Sequence) -> int:
@@ -212,18 +230,33 @@ class Scheduler:
                 for row in (row for row, end in enumerate(ends) if end > cache.max_length):
                     tokens[row], self._starts[row] = [], _EVICTED
 
-    def _feed(self, tokens: list[list[int]], drafts: list[list[int]]) -> None:
+    def _feed(
+        self,
+        tokens: list[list[int]],
+        name: str,
+        every_position: bool,
+        take: Callable[[StepOutput], None],
+    ) -> None:
         fed = 0  # the rows before this one have had their step
         try:
-            for output in self._pool.cache.feed(tokens, self._output, any(drafts)):
-                self._take(output, drafts)
+            for output in self._pool.cache.feed(tokens, name, every_position):
+                take(output)
                 fed = max(fed, output.rows.stop)
         except BackendError as error:
             unfed = [row for row in range(fed, len(tokens)) if tokens[row]]
             for row in unfed or range(len(tokens)):
                 self._running[row].finish(error)
 
-    def _take(self, output: StepOutput, drafts: list[list[int]]) -> None:
+    def _score(self, output: StepOutput) -> None:
+        for row, count, logits in zip(output.rows, output.counts, output.values, strict=True):
+            sequence = self._running[row]
+            if output.failed:
+                sequence.finish(overflow_error())
+            elif count and sequence.scores:
+                sequence.scores.extend(logits[:count])
+                sequence.finish_if_only_scoring()
+
+    def _take(self, drafts: list[list[int]], output: StepOutput) -> None:
         """Draws each token from its own logits, with the random number that it would have had.
 
         A guess that equals the token only means that the next logits are there already, so

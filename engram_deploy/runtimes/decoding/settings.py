@@ -14,6 +14,7 @@ from engram_deploy.runtimes.inputs import checked_ids, whole_number
 DEFAULT_NEW_TOKENS = 128
 MAX_NEW_TOKENS = 1 << 24
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 256, 1024
+MAX_TOP_LOGPROBS = 20
 
 # Given all ids so far and a copy of the next logits, it returns new logits or changes that copy.
 LogitsProcessor = Callable[[list[int], np.ndarray], Any]
@@ -34,8 +35,11 @@ class Options(TypedDict, total=False):
     stop_ids: Iterable[int] | None
     stop: str | Iterable[str] | None
     logprobs: bool
+    top_logprobs: int | None
+    prompt_logprobs: bool
     keep_last: int | None
     speculate: bool | None
+    cache_salt: str | None
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,11 @@ class Settings:
     stop_ids: frozenset[int]
     stop: tuple[str, ...]
     logprobs: bool
+    top_logprobs: int
+    prompt_logprobs: bool
     keep_last: int | None
     speculate: bool
+    cache_salt: str
     banned_first_ids: frozenset[int] = frozenset()
 
     def banning(self, always: Collection[int], first: Collection[int]) -> Self:
@@ -107,6 +114,11 @@ def checked_settings(
         raise InputError(f"stop_ids must be a list of ids, not {stop_ids!r:.40}.")
     if not callable(options.get("logits_processor", print)):
         raise InputError("logits_processor must be a function of (ids, logits).")
+    if not isinstance(salt := options.get("cache_salt", ""), str):
+        raise InputError(f"cache_salt must be a string, not {salt!r:.40}.")
+    if options.get("prompt_logprobs") and "keep_last" in options:
+        raise InputError("prompt_logprobs needs the whole prompt, so it cannot go with keep_last.")
+    top_logprobs = min(integer("top_logprobs", 0, MAX_TOP_LOGPROBS) or 0, vocab_size)
     asked_to_sample = bool(options.keys() & {"top_k", "top_p", "min_p", "seed"})
     most = MAX_NEW_TOKENS if max_new_tokens is None else max_new_tokens
     return Settings(
@@ -122,9 +134,12 @@ def checked_settings(
         min_new_tokens=integer("min_new_tokens", 0, most) or 0,
         stop_ids=frozenset(checked_ids(stop_ids, vocab_size, "stop_ids")),
         stop=_checked_stop(options.get("stop", ())),
-        logprobs=bool(options.get("logprobs")),
+        logprobs=bool(options.get("logprobs") or top_logprobs),
+        top_logprobs=top_logprobs,
+        prompt_logprobs=bool(options.get("prompt_logprobs")),
         keep_last=integer("keep_last", 1, max_length),
         speculate=bool(options["speculate"]),
+        cache_salt=salt,
     )
 
 

@@ -4,8 +4,10 @@ import json
 import re
 from collections.abc import Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
+from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic_core import to_jsonable_python
 
@@ -38,11 +40,6 @@ def render_chat(chat: ChatSpec, messages: Messages, /, tools: Any = None, **give
     if tools is not None and not _is_list_of_dicts(tools):
         raise InputError("Give tools as a list of JSON schemas.")
     template = chat.template if tools is None else chat.tool_template or chat.template
-    # These settings and helpers are the ones that templates are written against.
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    jinja.filters["tojson"] = _to_json
     variables = chat.tokens | {
         "add_generation_prompt": True,
         "documents": None,
@@ -52,17 +49,28 @@ def render_chat(chat: ChatSpec, messages: Messages, /, tools: Any = None, **give
         "messages": list(map(_normalized, messages)),
         "tools": tools,
     }
-    # transformers' own tag marks the text to train on, and prints its body.
-    source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", template)
     pieces, size = [], 0
     try:
-        for piece in jinja.from_string(source).generate(variables):
+        for piece in _compiled(template).generate(variables):
             if (size := size + len(piece)) > MAX_CHAT_CHARACTERS:
                 _refuse(f"it wrote over {MAX_CHAT_CHARACTERS:,} characters")
             pieces.append(piece)
     except Exception as error:  # a template can raise anything
         raise InputError(f"The chat template failed: {error}") from None
     return "".join(pieces)
+
+
+@lru_cache(8)
+def _compiled(template: str) -> Template:
+    # These settings and helpers are the ones that templates are written against.
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    jinja.filters["tojson"] = _to_json
+    # transformers' own tag marks the text to train on, and prints its body.
+    return jinja.from_string(
+        re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", template)
+    )
 
 
 def _is_list_of_dicts(value: Any) -> bool:

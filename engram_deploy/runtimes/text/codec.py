@@ -73,6 +73,12 @@ class Codec(ABC):
         """The id of a special token, such as `<|im_end|>`, which decoding leaves out."""
         return None
 
+    def token_text(self, token: int) -> str | None:
+        """One token's text in the middle of a text. None if it is no whole characters."""
+        decode = self.decoder(after=[token])
+        text = decode(token) + decode(None)
+        return text if text and "\ufffd" not in text else None
+
     def encode(self, text: str, bare: bool = False) -> list[int]:
         """`bare` leaves out the start and end ids."""
         if not isinstance(text, str):

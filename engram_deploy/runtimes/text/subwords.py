@@ -71,6 +71,10 @@ class Subwords(Codec):
     def special_id(self, text: str) -> int | None:
         return self._special.get(text)
 
+    def token_text(self, token: int) -> str | None:
+        is_special = token in self._hidden
+        return self.tokenizer.id_to_token(token) if is_special else super().token_text(token)
+
     def _folded(self, text: str) -> tuple[str, np.ndarray]:
         """`text` with each letter in a case that has ids, and where it has a letter with none."""
         lacks, lacking = self._vocabulary.lacks, np.zeros(len(text), bool)
