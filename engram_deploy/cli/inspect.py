@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 def inspect(bundle: BundleArgument, as_json: JsonOption = False) -> None:
     """Show what a bundle holds. With --json, its whole manifest."""
     from engram_deploy.bundle import Bundle
+    from engram_deploy.bundle.hub import locate_bundle
 
-    opened = Bundle.open(bundle)
+    opened = Bundle.open(locate_bundle(bundle))
     if opened.manifest_changed:
         opened.check_digests()
     if as_json:

@@ -11,7 +11,9 @@ import typer
 from engram_deploy.options import BackendName
 from engram_deploy.progress import escape_controls
 
-BundleArgument = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder made by export.")]
+BundleArgument = Annotated[
+    str, typer.Argument(metavar="BUNDLE", help="A folder made by export, or its Hugging Face id.")
+]
 FASTA_HELP = "Plain or gzipped; - is standard input."
 FastaArgument = Annotated[str, typer.Argument(metavar="FILE.fasta", help=FASTA_HELP)]
 WindowOption = Annotated[

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from engram_deploy.bundle import Bundle, PathLike, read_whole, user_path
+from engram_deploy.bundle.hub import locate_bundle
 from engram_deploy.bundle.manifest import GRAPH_FILE, Decoder, Encoder, ExportOptions
 from engram_deploy.errors import BackendError, InputError, reporting_memory
 from engram_deploy.options import BackendName
@@ -123,7 +124,7 @@ def verify(
             raise
         return report.model_copy(update={"problems": problems + report.problems})
 
-    return read_whole(bundle, verified, lambda report: None)
+    return read_whole(locate_bundle(bundle), verified, lambda report: None)
 
 
 def _recording(model: Decoder | Encoder, expected: PathLike) -> ReferenceWithCases:

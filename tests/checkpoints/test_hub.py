@@ -71,6 +71,8 @@ def hub(tmp_path, monkeypatch):
         huggingface_hub, "snapshot_download", partial(download, cache_dir=tmp_path / "cache")
     )
     monkeypatch.setattr(huggingface_hub, "list_repo_files", api.list_repo_files)
+    assets = partial(huggingface_hub.cached_assets_path, assets_dir=tmp_path / "assets")
+    monkeypatch.setattr(huggingface_hub, "cached_assets_path", assets)
     monkeypatch.chdir(tmp_path)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
@@ -114,3 +116,47 @@ def test_a_mistyped_path_is_reported_before_the_hub_is_asked(hub, tmp_path, typo
     with pytest.raises(ed.CheckpointError, match=f"{typo}.*(does not exist|No such file)"):
         read_checkpoint(**{"source": "owner/model", keyword: typo})
     assert not hub.requests
+
+
+def publish(hub, bundle, revision="main"):
+    files = {str(p.relative_to(bundle)): p.read_bytes() for p in bundle.rglob("*") if p.is_file()}
+    hub.files[COMMITS[revision]] = files
+
+
+def test_a_bundle_is_taken_by_its_id(cli, hub, small):
+    publish(hub, small.bundle, "v1")
+    with ed.load("owner/model@v1", "cpu") as fetched, ed.load(small.bundle, "cpu") as local:
+        assert (fetched.logits([[1, 2, 3]]) == local.logits([[1, 2, 3]])).all()
+    assert cli("inspect", "owner/model@v1").status == 0
+    assert cli("verify", "owner/model@v1", "--source", small.source).status == 0
+    generate = "generate", "--prompt", "ACGT"
+    assert cli(*generate, "owner/model@v1").out == cli(*generate, small.bundle).out != ""
+    hub.shutdown()
+    hub.server_close()
+    assert cli(*generate, "owner/model@v1").status == 0  # from the cache
+
+
+def test_an_engine_is_never_downloaded(hub, built):
+    publish(hub, built.bundle)
+    with pytest.raises(ed.BackendError, match="no engine yet"):
+        ed.load("owner/model", "tensorrt")
+    assert not [path for path in hub.requests if "engines" in path]
+
+
+@pytest.mark.parametrize(
+    ("bundle", "message", "asks"),
+    [
+        ("owner/model", "not a bundle.*engram-deploy export owner/model", True),
+        ("owner/absent", "^owner/absent does not exist as a local path", True),
+        ("owner/model@v9", "no revision 'v9'", True),
+        ("./owner/model", "no bundle at", False),
+        ("runs/typo", "no bundle at", False),
+        ("run/best", "no bundle at", False),
+    ],
+)
+def test_what_is_no_bundle_is_refused_with_no_weights_fetched(hub, tmp_path, bundle, message, asks):
+    (tmp_path / "runs/best").mkdir(parents=True)
+    with pytest.raises(ed.BundleError, match=message):
+        ed.load(bundle)
+    assert bool(hub.requests) == asks
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]

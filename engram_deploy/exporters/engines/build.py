@@ -10,6 +10,7 @@ import psutil
 from engram_deploy.bench.timing import peak_memory
 from engram_deploy.bundle import Bundle, PathLike, engines, record_file
 from engram_deploy.bundle.engines import EngineRecord
+from engram_deploy.bundle.hub import locate_bundle
 from engram_deploy.bundle.manifest import WEIGHTS_FILE, Manifest
 from engram_deploy.bundle.staging import staged_file
 from engram_deploy.errors import BackendError, BundleError, InputError, listing, pip_install
@@ -52,7 +53,7 @@ def build_engine(
     `turing` has TensorRT-RTX build for Turing GPUs instead of later ones. By default, it does so if
     this machine's GPU is one.
     """
-    opened, start = Bundle.open(bundle), time.perf_counter()
+    opened, start = Bundle.open(locate_bundle(bundle)), time.perf_counter()
     manifest = opened.manifest
     if manifest.options.target != "tensorrt":
         raise InputError(
