@@ -15,6 +15,7 @@ from engram_deploy.cli.generate import generate
 from engram_deploy.cli.inspect import inspect
 from engram_deploy.cli.predict import predict
 from engram_deploy.cli.score import score
+from engram_deploy.cli.serve import serve
 from engram_deploy.cli.variants import variants
 from engram_deploy.cli.verify import verify
 
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _JOBS = generate, score, embed, predict, variants
-for command in demo, export, build, verify, *_JOBS, bench, inspect, doctor:
+for command in demo, export, build, verify, *_JOBS, serve, bench, inspect, doctor:
     app.command()(command)
 
 

@@ -10,9 +10,10 @@ API_KEY_VARIABLE = "ENGRAM_DEPLOY_API_KEY"
 MAX_BODY_BYTES = 16 << 20
 MAX_CHOICES = 128  # in one request: its prompts times `n`
 MAX_INPUTS = 2048  # to embed or to classify in one request
-MAX_TOP_LOGPROBS = 20
-DEFAULT_QUEUE = 256
-DEFAULT_GRACE_SECONDS = 300
+MAX_HELD_BYTES = 256 << 20  # the bodies of all the requests that are being answered
+MAX_VALUES = 1 << 21  # probabilities or log-probabilities in one response
+CHARACTERS_A_TOKEN = 32  # a text with more for each token of the context is refused unread
+CLIENT_SECONDS = 60  # for a body to arrive, and for a client to read what is waiting for it
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,9 @@ class ServerSettings:
     threads: int | None = None
     device: int = 0
     max_batch: int | None = None
-    max_queue: int = DEFAULT_QUEUE
-    grace_seconds: float = DEFAULT_GRACE_SECONDS  # for running requests, after SIGTERM
+    max_queue: int = 256
+    prefix_cache_mb: int = 1024
+    grace_seconds: int = 300  # for running requests, after SIGTERM
 
     def __post_init__(self) -> None:
         key = self.api_key

@@ -81,17 +81,24 @@ class Codec(ABC):
 
     def encode(self, text: str, bare: bool = False) -> list[int]:
         """`bare` leaves out the start and end ids."""
+        ids = self.known_tokens(text).ids.tolist()
+        return ids if bare else self.framed(ids)
+
+    def framed(self, ids: list[int]) -> list[int]:
+        return [*self.start_ids, *ids, *self.end_ids]
+
+    def known_tokens(self, text: str, substitutes: bool = False) -> Tokens:
+        """`tokens` or `substituted`, but a letter that is left with no id is an error."""
         if not isinstance(text, str):
             raise InputError(f"Text must be a string, not {text!r:.40}.")
-        tokens = self.tokens(text)
+        tokens = self.substituted(text) if substitutes else self.tokens(text)
         if len(unknown := tokens.spans[tokens.ids == UNKNOWN]):
             start, end = unknown[0].tolist()
             letters = text[start:end]
             raise InputError(
                 f"{letters[:20]!r} at position {start + 1:,} {self.describe_unknown(letters)}."
             )
-        ids = tokens.ids.tolist()
-        return ids if bare else [*self.start_ids, *ids, *self.end_ids]
+        return tokens
 
     def decode(self, ids: list[int]) -> str:
         return "".join(map(self.decoder(after=[]), [*ids, None]))
