@@ -20,6 +20,7 @@ from engram_deploy.checkpoints.live_layers import LiveLayer
 from engram_deploy.checkpoints.preservation import preserve_state
 from engram_deploy.errors import ExportError, InputError
 from engram_deploy.exporters.tracing.example import Example
+from engram_deploy.exporters.tracing.stack import with_room
 from engram_deploy.exporters.tracing.translations import TRANSLATIONS, write_out_complex_axes
 from engram_deploy.exporters.tracing.values import BATCH, LENGTH, PLACEHOLDER_DOMAIN
 
@@ -63,6 +64,10 @@ def trace(example: Example, layers: list[LiveLayer], length: int) -> Trace:
 
     The caller restores the module.
     """
+    return with_room(_trace, example, layers, length)
+
+
+def _trace(example: Example, layers: list[LiveLayer], length: int) -> Trace:
     inputs = example.resized(_ROWS, length)
     dynamic = torch.export.Dim.DYNAMIC
     axes = [dict.fromkeys(range(len(example.axes(name))), dynamic) for name in inputs]
