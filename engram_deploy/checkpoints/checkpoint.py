@@ -13,6 +13,7 @@ from engram_deploy.checkpoints.text import Text, TextSource
 from engram_deploy.errors import CheckpointError, listing
 from engram_deploy.models.backbone import Transformer
 from engram_deploy.models.spec import EngramSpec, ModelSpec
+from engram_deploy.models.unfilled import unfilled
 
 EMBEDDING, HEAD = "token_emb.weight", "output.weight"
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -72,7 +73,7 @@ def check_tensors(
     `stored_name` gives the source's name for each of the reference model's, so that errors speak
     the user's terms. `may_tie` says that the embedding and the head may be stored just once.
     """
-    with torch.device("meta"):
+    with unfilled():
         needed = Transformer(spec).state_dict()
     names = {name: stored_name(name) for name in needed}
     if may_tie:

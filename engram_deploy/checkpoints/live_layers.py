@@ -12,6 +12,7 @@ from engram_deploy.checkpoints.checkpoint import largest_magnitude
 from engram_deploy.errors import CheckpointError
 from engram_deploy.models.engram import Engram
 from engram_deploy.models.spec import EngramSpec, HashSpec, table_name
+from engram_deploy.models.unfilled import unfilled
 
 # Every project has its own copy of upstream's file, so a layer is known by what it holds.
 _UPSTREAM_PARTS = ("hasher", "embedding", "key_proj", "value_proj", "norm_q", "norm_k")
@@ -89,7 +90,7 @@ def read_layer(name: str, layer: Any, index: int) -> LiveLayer:
 
 
 def _parameter_shapes(spec: EngramSpec, index: int, dim: int) -> dict[str, torch.Size]:
-    with torch.device("meta"):
+    with unfilled():
         return {name: weight.shape for name, weight in Engram(spec, index, dim).named_parameters()}
 
 

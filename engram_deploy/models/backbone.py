@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from engram_deploy.models.engram import Engram, RMSNorm
 from engram_deploy.models.past import Past
 from engram_deploy.models.spec import ModelSpec
+from engram_deploy.models.unfilled import unfilled
 
 
 def rope_frequencies(spec: ModelSpec) -> Tensor:  # [head_dim / 2]
@@ -102,7 +103,7 @@ class Transformer(nn.Module):
     @classmethod
     def from_tensors(cls, spec: ModelSpec, tensors: Mapping[str, Tensor]) -> Self:
         """An fp32 model for inference. It shares fp32 tensors instead of copying them."""
-        with torch.device("meta"):
+        with unfilled():
             model = cls(spec)
         state = model.state_dict() | {
             # Tables keep their stored type, or one larger than memory could not be used.

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from engram_deploy.models.past import Past
 from engram_deploy.models.spec import EngramSpec
+from engram_deploy.models.unfilled import unfilled
 
 
 class RMSNorm(nn.Module):
@@ -111,7 +112,7 @@ class Engram(nn.Module):
         cls, spec: EngramSpec, layer: int, dim: int, tensors: Mapping[str, Tensor]
     ) -> Self:
         """It shares `tensors`, which go by their names in the whole model."""
-        with torch.device("meta"):
+        with unfilled():
             module = cls(spec, layer, dim)
         own = {name: tensors[f"engrams.{layer}.{name}"] for name, _ in module.named_parameters()}
         module.load_state_dict(module.state_dict() | own, assign=True)

@@ -19,6 +19,7 @@ from engram_deploy.models.engram import Table
 from engram_deploy.models.quantization import Quantizer, Scheme, balanced
 from engram_deploy.models.rescaling import restore_sizes, shrunk
 from engram_deploy.models.spec import ModelSpec
+from engram_deploy.models.unfilled import unfilled
 
 
 class StoredModel:
@@ -60,7 +61,7 @@ class StoredModel:
     @cached_property
     def _rounded_tensors(self) -> dict[str, Tensor]:
         tensors = dict(self._tensors)
-        with torch.device("meta"):
+        with unfilled():
             layout = Transformer(self._spec)
         schemes = {name: scheme for name, _, scheme in quantized_layers(layout, self.quantizer)}
         biases = [name for name in tensors if name.endswith(".bias")]

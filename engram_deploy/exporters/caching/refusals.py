@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 from torch import nn
-from torch._dynamo.exc import UserErrorType
 
 from engram_deploy.errors import ExportError, listing
 
@@ -20,6 +19,8 @@ def refusal(nodes: Sequence[ir.Node], problem: str) -> ExportError:
 
 def untraceable(module: nn.Module, error: ExportError) -> ExportError:
     """PyTorch's message speaks of symbols, so the likely cause is put before it."""
+    from torch._dynamo.exc import UserErrorType  # takes a second, and only a trace needs it
+
     parts = dict(module.named_modules())
     recurrent = [f"{n} ({type(m).__name__})" for n, m in parts.items() if isinstance(m, _RECURRENT)]
     if recurrent:
