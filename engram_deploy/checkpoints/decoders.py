@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -32,13 +32,18 @@ class LiveDecoder:
     example: Any  # a call of it, as `export_module` takes one
     text_source: TextSource
     is_saved: bool = False  # it was read from a folder, with all its text settings
+    _texts: dict[int, Text] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def name(self) -> str:
         return type(self.module.base if isinstance(self.module, Adapted) else self.module).__name__
 
     def text(self, vocab_size: int) -> Text:
-        return dataclasses.replace(self.text_source, vocab_size=vocab_size).text
+        """It is kept, since export and verification both ask, and it may build a tokenizer."""
+        if vocab_size not in self._texts:
+            source = dataclasses.replace(self.text_source, vocab_size=vocab_size)
+            self._texts[vocab_size] = source.text
+        return self._texts[vocab_size]
 
 
 class Adapted(nn.Module):

@@ -22,6 +22,8 @@ def check_layers(
     layers: Sequence[LiveLayer], vocab_size: int, context: int, run: Callable[[], object]
 ) -> None:
     """Call it inside `in_fp32`. `run` runs the module, to show how it calls each layer."""
+    if not layers:
+        return
     calls: dict[str, _Call] = {}
     with ExitStack() as undo:
         for layer in layers:
