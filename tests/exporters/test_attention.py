@@ -16,6 +16,7 @@ import engram_deploy as ed
 from engram_deploy.models.backbone import randomize
 from tests.hooked_models import VOCABULARY
 from tests.small_models import assert_close
+from tests.traces import traced_once
 
 HEADS, SIZE, CONTEXT = 2, 6, 140
 LOWEST = torch.finfo(torch.float32).min
@@ -115,7 +116,7 @@ def assert_equals_module(model, module, rows, length, seed):
 
 def test_each_usual_form_is_recognised_and_equals_pytorch(tmp_path, target):
     module = Forms(recognised)
-    with warnings.catch_warnings(action="error", category=UserWarning):
+    with warnings.catch_warnings(action="error", category=UserWarning), traced_once("usual forms"):
         bundle = export(module, tmp_path, target=target)
     for name in "model.onnx", "model.cuda.onnx":
         assert "Softmax" not in {n.op_type for n in ir.load(tmp_path / name).graph.all_nodes()}

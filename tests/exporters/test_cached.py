@@ -2,7 +2,6 @@
 
 import math
 import operator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,7 +12,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import engram_deploy as ed
-from engram_deploy.exporters.caching import writer
 from tests.conftest import ALPHABET, TARGETS
 from tests.decoder_models import (
     CONTEXT,
@@ -34,6 +32,7 @@ from tests.genomics.genomes import write_fasta
 from tests.hooked_models import DIM, Direct, Memory
 from tests.small_models import assert_close
 from tests.tampering import change_weight
+from tests.traces import traced_once
 
 export = partial(ed.export_module, cache=True, verify=False)
 
@@ -46,16 +45,12 @@ def attention_of(bundle):
 
 
 @pytest.mark.parametrize("name", ELEVEN)
-def test_a_family_equals_its_own_forward(tmp_path, monkeypatch, name):
-    module, trace, traces = ELEVEN[name](), writer.trace, []
-
-    def trace_once(*arguments):  # it takes most of the time, and is the same for both targets
-        traces[:] = traces or [trace(*arguments)]
-        return replace(traces[0], model=traces[0].model.clone())
-
-    monkeypatch.setattr(writer, "trace", trace_once)
+def test_a_family_equals_its_own_forward(tmp_path, name):
+    module = ELEVEN[name]()
     for seed, target in enumerate(TARGETS):
-        with ed.load(export(module, IDS, tmp_path / target, target=target).path, "cpu") as model:
+        with traced_once(name):
+            bundle = export(module, IDS, tmp_path / target, target=target)
+        with ed.load(bundle.path, "cpu") as model:
             assert model.max_length == CONTEXT and len(model.spec.engram.layers) == 2
             assert_decodes_like(model, module, seed)
             if target == "onnxruntime":
@@ -255,7 +250,8 @@ def test_angles_that_the_module_keeps_between_calls(tmp_path, is_stale):
 
 def test_it_is_an_ordinary_decoder(cli, tmp_path):
     module, path = nano(), tmp_path / "b"
-    export(module, IDS, path, alphabet=ALPHABET, verify=True)
+    with traced_once("nano"):
+        export(module, IDS, path, alphabet=ALPHABET, verify=True)
     expected = [5, 6, 7]
     while len(expected) < 40:
         expected.append(int(own_logits(module, expected)[-1].argmax()))
@@ -289,7 +285,8 @@ def test_it_is_an_ordinary_decoder(cli, tmp_path):
 )
 def test_options_round_what_verification_expects(tmp_path, name, options):
     module = ELEVEN[name]()
-    bundle = export(module, IDS, tmp_path / "b", verify=True, max_kl=10, min_top1=0, **options)
+    with traced_once(name):
+        bundle = export(module, IDS, tmp_path / "b", verify=True, max_kl=10, min_top1=0, **options)
     assert "Parity passed" in bundle.manifest.verification.detail
     weights = ir.load(bundle.path / "model.onnx").graph.initializers
     matrices = [x for name, x in weights.items() if "qkv.weight" in name or "wq.weight" in name]

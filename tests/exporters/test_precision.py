@@ -20,14 +20,20 @@ from engram_deploy.runtimes.backends.device import gpu_problem
 from tests.huggingface_models import save_model
 from tests.parity import faults
 from tests.small_models import checkpoint, config, logits_of, random_ids, scaled
+from tests.tampering import copy_of
+
+
+@pytest.fixture(scope="module")
+def half(tmp_path_factory, small, target):
+    path = tmp_path_factory.mktemp("half") / "b"
+    return ed.export(small.source, path, target=target, precision="fp16")
 
 
 @pytest.mark.parametrize("fault", faults.FAULTS)
-def test_fp16_passes_and_still_catches_faults(small, target, tmp_path, fault):
-    bundle = ed.export(small.source, tmp_path / "b", target=target, precision="fp16")
-    assert bundle.manifest.verification.status == "passed"
-    fault(bundle.path)
-    assert ed.verify(bundle.path, small.source, backend="cpu").first_divergence
+def test_fp16_passes_and_still_catches_faults(small, half, tmp_path, fault):
+    assert half.manifest.verification.status == "passed"
+    fault(bundle := copy_of(half.path, tmp_path))
+    assert ed.verify(bundle, small.source, backend="cpu").first_divergence
 
 
 def evaluate(folder, ids):

@@ -13,6 +13,7 @@ from engram_deploy.models.engram import Engram
 from tests.hooked_models import DIM, Direct, Memory, modern_bert
 from tests.small_models import assert_close, config, random_ids
 from tests.tampering import change_weight, copy_of
+from tests.traces import traced_once
 
 IDS = torch.tensor([[1, 5, 6, 2]])
 
@@ -33,7 +34,8 @@ def bert(tmp_path_factory, target):
     module.head.eval()
     before = state_of(module)
     example = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}
-    ed.export_module(module, example | {"output_hidden_states": True}, bundle, target=target)
+    with traced_once("bert with hidden states"):
+        ed.export_module(module, example | {"output_hidden_states": True}, bundle, target=target)
     assert state_of(module) == before and not module.shared
     return module.eval(), bundle
 

@@ -15,6 +15,7 @@ from engram_deploy.models.backbone import Transformer, randomize
 from tests.decoder_models import capped, family, nano
 from tests.hooked_models import Direct, modern_bert
 from tests.small_models import checkpoint, config
+from tests.traces import traced_once
 
 # Sizes that CUDA's fast kernels take, and a vocabulary from which the graph picks the likeliest.
 # The context is one that TensorRT's cache must round up.
@@ -89,7 +90,8 @@ def export_all(folder):
         ed.export_module(make(), ids, folder / name, cache=True, verify=False, **options)
     for name, options in ENCODERS.items():
         example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        ed.export_module(modern_bert(), example, folder / name, verify=False, **options)
+        with traced_once("bert"):
+            ed.export_module(modern_bert(), example, folder / name, verify=False, **options)
     ed.export_module(traced_module(), ids, folder / "engine-traced", max_length=24, **TENSORRT)
     for name in [*ENGINES, "engine-traced"]:
         ed.build_engine(folder / name, max_batch=3, max_chunk=24, library="tensorrt-rtx")
