@@ -1,5 +1,9 @@
+import copy
+import gc
 import json
+import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +27,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 DATA = Path(__file__).parent / "data"
+CLUSTER = Path(__file__).parent / "cluster"
 TARGETS = ["onnxruntime", "tensorrt"]
 ALPHABET = {"A": 5, "C": 6, "G": 7, "T": 8, "N": 9}
 
@@ -30,7 +35,20 @@ ALPHABET = {"A": 5, "C": 6, "G": 7, "T": 8, "N": 9}
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that both workers finish together."""
     longest = "test_dry_run.py", "test_docs.py", "test_cached.py", "test_quantization.py"
-    items.sort(key=lambda item: item.path.name not in longest)
+    items.sort(key=lambda item: not (item.path.name in longest or CLUSTER in item.path.parents))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the libraries import is never garbage, and each search of it takes half a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        young, middle, old = gc.get_threshold()
+        gc.set_threshold(young, middle, 10 * old)  # more is imported while the tests run
+        gc.enable()
 
 
 @dataclass
@@ -77,6 +95,24 @@ def _private_cache(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_list_of_translations():
+    """PyTorch parses the source of all its translations to ONNX again for every trace."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "onnxscript" in sys.modules:  # or else no collected test is likely to trace
+            from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+            read_once = cache(ONNXRegistry.from_torchlib)
+
+            def from_torchlib(**options):
+                registry = copy.copy(read_once(**options))  # each trace adds ours to it
+                registry.functions = {op: [*found] for op, found in registry.functions.items()}
+                return registry
+
+            patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(from_torchlib))
         yield
 
 
