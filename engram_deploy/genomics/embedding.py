@@ -10,9 +10,9 @@ from engram_deploy.bundle import PathLike
 from engram_deploy.bundle.ports import HIDDEN
 from engram_deploy.errors import InputError, listing
 from engram_deploy.genomics.pooling import pooled, window_outputs
+from engram_deploy.genomics.runners import Runner
 from engram_deploy.genomics.windows import Cutting, room
 from engram_deploy.options import Pooling
-from engram_deploy.runtimes import Model
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Embedding:
 
 
 def embed(
-    model: Model,
+    model: Runner,
     fasta: PathLike,
     *,
     pooling: Pooling = "mean",
@@ -55,7 +55,7 @@ def _mean(states: np.ndarray) -> np.ndarray:
     return states.mean(0, dtype=np.float64)
 
 
-def hidden_state(model: Model) -> tuple[str, int]:
+def hidden_state(model: Runner) -> tuple[str, int]:
     """The name and the width of the last one."""
     described = model.bundle.manifest.model
     if described.kind == "decoder":

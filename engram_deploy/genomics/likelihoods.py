@@ -6,6 +6,7 @@ import numpy as np
 
 from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.genomics.batches import BATCH_LOGITS, Row, groups, run_rows
+from engram_deploy.genomics.runners import Runner, mapped
 from engram_deploy.genomics.windows import Window, framed
 from engram_deploy.runtimes import Batch, Model
 
@@ -16,32 +17,58 @@ _MASKED_TOKENS = 1 << 18  # bounds the masked copies of a window that are held a
 Scored = Iterator[tuple[Window, np.ndarray]]
 
 
-def causal_scores(model: Model, windows: Iterable[Window], finish: Callable[[int], None]) -> Scored:
-    for group in groups(windows, lambda w: len(w.tokens), _CACHED_TOKENS, model.rows_at_once):
-        with model.batch(len(group), max(1, *(len(window.tokens) for window in group))) as batch:
-            batch.feed([window.tokens.ids[: window.own.start - 1] for window in group])
-            rests = [window.tokens.ids[window.own.start - 1 :] for window in group]
-            values = _after_the_first(batch, rests, model.vocab_size)
+def causal_scores(
+    model: Runner, windows: Iterable[Window], finish: Callable[[int], None]
+) -> Scored:
+    tasks = (
+        (group, [(window.tokens.ids, window.own.start) for window in group])
+        for group in groups(windows, lambda w: len(w.tokens), _CACHED_TOKENS, model.rows_at_once)
+    )
+    for group, values in mapped(model, _given_those_before, tasks):
         finish(sum(window.tokens[window.own].letters for window in group))
         yield from zip(group, values, strict=True)
 
 
-def masked_scores(model: Model, windows: Iterable[Window], finish: Callable[[int], None]) -> Scored:
+def _given_those_before(model: Model, rows: list[tuple[np.ndarray, int]]) -> list[np.ndarray]:
+    """Each row is its ids, and the first of them to score."""
+    with model.batch(len(rows), max(1, *(len(ids) for ids, _ in rows))) as batch:
+        batch.feed([ids[: first - 1] for ids, first in rows])
+        return _after_the_first(batch, [ids[first - 1 :] for ids, first in rows], model.vocab_size)
+
+
+def masked_scores(
+    model: Runner, windows: Iterable[Window], finish: Callable[[int], None]
+) -> Scored:
     """Each token is masked in a pass of its own. An unknown one is only context."""
     codec = model.text_codec()
-    for window in windows:
-        ids, shift = framed(codec, window.tokens.ids), len(codec.start_ids)
-        values = np.full(len(window.tokens), np.nan)
-        places = range(len(window.tokens))[window.own]
-        known = (place for place in places if window.tokens.ids[place] != codec.unknown_id)
-        for group in groups(known, lambda _: 1, _MASKED_TOKENS // max(1, len(ids))):
-            for index, logits in run_rows(
-                model, [masked(model, ids, shift + p) for p in group], LOGITS
-            ):
-                place = group[index]
-                values[place] = _log_probabilities(logits, window.tokens.ids[[place]])[0]
-                finish(window.tokens[place : place + 1].letters)
-        yield window, values[window.own]
+    shift = len(codec.start_ids)
+
+    def tasks() -> Iterator[tuple[tuple[Window, np.ndarray, bool], tuple[np.ndarray, list[int]]]]:
+        for window in windows:
+            ids, values = framed(codec, window.tokens.ids), np.full(len(window.tokens), np.nan)
+            places = range(len(window.tokens))[window.own]
+            known = (shift + p for p in places if window.tokens.ids[p] != codec.unknown_id)
+            parts = list(groups(known, lambda _: 1, _MASKED_TOKENS // max(1, len(ids)))) or [[]]
+            for positions in parts:
+                yield (window, values, positions is parts[-1]), (ids, positions)
+
+    for (window, values, is_last), scored in mapped(model, _given_the_others, tasks()):
+        for position, value in scored:
+            place = position - shift
+            values[place] = value
+            finish(window.tokens[place : place + 1].letters)
+        if is_last:
+            yield window, values[window.own]
+
+
+def _given_the_others(
+    model: Model, task: tuple[np.ndarray, list[int]]
+) -> Iterator[tuple[int, float]]:
+    """Each of these positions of the ids, and the log-probability of the id that is there."""
+    ids, positions = task
+    for index, logits in run_rows(model, [masked(model, ids, p) for p in positions], LOGITS):
+        position = positions[index]
+        yield position, float(_log_probabilities(logits, ids[[position]])[0])
 
 
 def masked(model: Model, ids: np.ndarray, position: int) -> Row:

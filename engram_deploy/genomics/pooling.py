@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from engram_deploy.bundle import PathLike
 from engram_deploy.genomics.batches import Row, groups, run_rows
+from engram_deploy.genomics.runners import Runner, mapped
 from engram_deploy.genomics.tokens import RecordTokenizer
 from engram_deploy.genomics.windows import Cutting, Window, framed, reading_windows
 from engram_deploy.runtimes import Model
@@ -15,7 +17,7 @@ Reduce = Callable[[np.ndarray], np.ndarray]
 
 
 def window_outputs(
-    model: Model,
+    model: Runner,
     fasta: PathLike,
     cutting: Cutting,
     output: str,
@@ -34,15 +36,26 @@ def window_outputs(
         start, stop = (len(codec.start_ids) + end for end in (window.own.start, window.own.stop))
         return Row(framed(codec, window.tokens.ids), range(1) if first_only else range(start, stop))
 
+    work = partial(_reduced, output=output, reduce=reduce)
     with reading_windows(fasta, tokenizer, cutting, "Running the model") as (windows, finish):
-        for group in groups(windows, lambda window: len(window.tokens)):
-            filled = [index for index, window in enumerate(group) if len(window.tokens)]
+        tasks = (
+            (group, {i: row(window) for i, window in enumerate(group) if len(window.tokens)})
+            for group in groups(windows, lambda window: len(window.tokens))
+        )
+        for group, reduced in mapped(model, work, tasks):
             results: list[np.ndarray | None] = [None] * len(group)
-            for index, values in run_rows(model, [row(group[i]) for i in filled], output):
-                window = group[filled[index]]
-                results[filled[index]] = reduce(values)
-                finish(window.tokens[window.own].letters)
+            for index, values in reduced:
+                results[index] = values
+                finish(group[index].tokens[group[index].own].letters)
             yield from zip(group, results, strict=True)
+
+
+def _reduced(
+    model: Model, rows: dict[int, Row], output: str, reduce: Reduce
+) -> Iterator[tuple[int, np.ndarray]]:
+    keys = list(rows)
+    for index, values in run_rows(model, list(rows.values()), output):
+        yield keys[index], reduce(values)
 
 
 def pooled(

@@ -11,8 +11,8 @@ from engram_deploy.bundle.manifest import Head
 from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.errors import InputError
 from engram_deploy.genomics.pooling import pooled, window_outputs
+from engram_deploy.genomics.runners import Runner
 from engram_deploy.genomics.windows import Cutting, room
-from engram_deploy.runtimes import Model
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class TokenPrediction(Prediction):
 
 
 def predict(
-    model: Model, fasta: PathLike, *, window: int | None = None, strict: bool = False
+    model: Runner, fasta: PathLike, *, window: int | None = None, strict: bool = False
 ) -> Iterator[Prediction]:
     """Yields a prediction for each record in order or, from a token classifier, for each token.
 
@@ -54,7 +54,7 @@ def predict(
     )
 
 
-def labels_tokens(model: Model) -> bool:
+def labels_tokens(model: Runner) -> bool:
     described = model.bundle.manifest.model
     return described.kind == "encoder" and LOGITS in described.picked
 

@@ -10,11 +10,11 @@ import numpy as np
 from engram_deploy.bundle import PathLike
 from engram_deploy.errors import InputError
 from engram_deploy.genomics.likelihoods import Scored, causal_scores, masked_scores
+from engram_deploy.genomics.runners import Runner
 from engram_deploy.genomics.streams import input_name
 from engram_deploy.genomics.tokens import RecordTokenizer, text_tokens
 from engram_deploy.genomics.windows import Cutting, reading_windows, room
 from engram_deploy.progress import progress
-from engram_deploy.runtimes import Model
 from engram_deploy.runtimes.inputs import whole_number
 
 # Given a record's name, `[T, 2]` spans of letters from 0, and each span's log-probability.
@@ -36,7 +36,7 @@ class TextScore(Score):
 
 
 def score(
-    model: Model,
+    model: Runner,
     fasta: PathLike | None = None,
     *,
     text: PathLike | None = None,
@@ -77,7 +77,7 @@ def score(
     return record_scores(fasta) if fasta is not None else text_scores(text or "")
 
 
-def is_masked(model: Model) -> bool:
+def is_masked(model: Runner) -> bool:
     """False for a causal model. One that is neither is refused."""
     described = model.bundle.manifest.model
     if described.kind == "decoder":

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -15,6 +15,7 @@ from engram_deploy.genomics.alleles import Allele, read_alleles
 from engram_deploy.genomics.batches import Row, groups, run_rows
 from engram_deploy.genomics.likelihoods import likelihood_ratios, masked, shared_length
 from engram_deploy.genomics.reference import Reference, open_reference
+from engram_deploy.genomics.runners import Runner, mapped
 from engram_deploy.genomics.scoring import is_masked
 from engram_deploy.genomics.streams import STANDARD_INPUT, input_size
 from engram_deploy.genomics.tokens import MAX_TOKENIZED_LETTERS
@@ -47,7 +48,7 @@ class VariantScore:
 
 
 def variants(
-    model: Model, vcf: PathLike, reference: PathLike, *, window: int | None = None
+    model: Runner, vcf: PathLike, reference: PathLike, *, window: int | None = None
 ) -> Iterator[VariantScore]:
     """Yields a score for each alternative allele of a VCF file or a table, in order.
 
@@ -67,11 +68,9 @@ def variants(
                     total = sum(1 for allele in read_alleles(vcf) if _check(allele, genome))
             unscored = 0
             with progress("Scoring", total) as advance:
-                alleles = read_alleles(vcf)
-                for group in groups(alleles, lambda _: scorer.size, _GROUP_BASES, _GROUP_ALLELES):
-                    results = scorer.score(group, genome)
+                for results in scorer.scores(read_alleles(vcf), genome):
                     unscored += sum(result.score is None for result in results)
-                    advance(len(group))
+                    advance(len(results))
                     yield from results
         if unscored:
             warnings.warn(f"{unscored:,} alleles have no score. Each row says why.", stacklevel=2)
@@ -104,27 +103,38 @@ class _Unscorable(Exception):
 
 
 class _Scorer:
-    def __init__(self, model: Model, window: int | None) -> None:
+    def __init__(self, model: Runner, window: int | None) -> None:
         self._model, self._masks, self._codec = model, is_masked(model), model.text_codec()
         size = min(DEFAULT_WINDOW, room(model, None)) if window is None else window
         self.size = whole_number(size, "window", 1, MAX_TOKENIZED_LETTERS)
         self._ids = lru_cache(8)(self._ids_once)  # the alleles of a site share its window
 
-    def score(self, alleles: list[Allele], genome: Reference) -> list[VariantScore]:
+    def scores(self, alleles: Iterable[Allele], genome: Reference) -> Iterator[list[VariantScore]]:
+        work = _masked_differences if self._masks else _causal_differences
+        tasks = (
+            self._task(group, genome)
+            for group in groups(alleles, lambda _: self.size, _GROUP_BASES, _GROUP_ALLELES)
+        )
+        for reasons, differences in mapped(self._model, work, tasks):
+            means = iter(np.reshape(list(differences), (-1, 2)).mean(1).tolist())
+            yield [
+                VariantScore(a.chrom, a.pos, a.ref, a.alt, None if reason else next(means), reason)
+                for a, reason in reasons
+            ]
+
+    def _task(
+        self, alleles: list[Allele], genome: Reference
+    ) -> tuple[list[tuple[Allele, str | None]], list[Pair]]:
+        """Each allele with the reason why it has no score, and both strands of those with none."""
         pairs: list[Pair] = []
-        reasons: list[str | None] = []
+        reasons: list[tuple[Allele, str | None]] = []
         for allele in alleles:
             try:
                 pairs += self._strands(allele, genome)
-                reasons.append(None)
+                reasons.append((allele, None))
             except _Unscorable as reason:
-                reasons.append(str(reason))
-        differences = self._masked(pairs) if self._masks else self._causal(pairs)
-        means = iter(differences.reshape(-1, 2).mean(1).tolist())
-        return [
-            VariantScore(a.chrom, a.pos, a.ref, a.alt, None if reason else next(means), reason)
-            for a, reason in zip(alleles, reasons, strict=True)
-        ]
+                reasons.append((allele, str(reason)))
+        return reasons, pairs
 
     def _strands(self, allele: Allele, genome: Reference) -> list[Pair]:
         length, ref, alt = _check(allele, genome), allele.ref.upper(), allele.alt.upper()
@@ -173,30 +183,30 @@ class _Scorer:
         start = gaps[is_before[gaps]].max(initial=-1) + 1
         return framed(codec, tokens.ids[start : gaps[is_after[gaps]].min(initial=len(tokens))])
 
-    def _masked(self, pairs: Sequence[Pair]) -> np.ndarray:
-        """One pass serves all the alleles of a site, whose masked windows are the same."""
-        sites: dict[bytes, tuple[Row, list[int]]] = {}
-        for index, (original, changed) in enumerate(pairs):
-            for position in np.flatnonzero(original != changed).tolist():
-                row = masked(self._model, original, position)
-                sites.setdefault(row.ids.tobytes(), (row, []))[1].append(index)
-        passes, differences = list(sites.values()), np.zeros(len(pairs))
-        for number, (logits,) in run_rows(self._model, [row for row, _ in passes], LOGITS):
-            row, indices = passes[number]
-            for index in indices:
-                ref, alt = (ids[row.positions.start] for ids in pairs[index])
-                differences[index] = float(logits[alt]) - float(logits[ref])
-        return differences
 
-    def _causal(self, pairs: Sequence[Pair]) -> np.ndarray:
-        """The alleles of a site share the reference's window, and what precedes the site."""
-        sites: dict[tuple[bytes, int], list[int]] = {}
-        for index, pair in enumerate(pairs):
-            sites.setdefault((pair[0].tobytes(), shared_length(pair)), []).append(index)
-        choices = [[pairs[own[0]][0], *(pairs[i][1] for i in own)] for own in sites.values()]
-        differences = np.zeros(len(pairs))
-        for own, ratios in zip(
-            sites.values(), likelihood_ratios(self._model, choices), strict=True
-        ):
-            differences[own] = ratios[1:]
-        return differences
+def _masked_differences(model: Model, pairs: Sequence[Pair]) -> np.ndarray:
+    """One pass serves all the alleles of a site, whose masked windows are the same."""
+    sites: dict[bytes, tuple[Row, list[int]]] = {}
+    for index, (original, changed) in enumerate(pairs):
+        for position in np.flatnonzero(original != changed).tolist():
+            row = masked(model, original, position)
+            sites.setdefault(row.ids.tobytes(), (row, []))[1].append(index)
+    passes, differences = list(sites.values()), np.zeros(len(pairs))
+    for number, (logits,) in run_rows(model, [row for row, _ in passes], LOGITS):
+        row, indices = passes[number]
+        for index in indices:
+            ref, alt = (ids[row.positions.start] for ids in pairs[index])
+            differences[index] = float(logits[alt]) - float(logits[ref])
+    return differences
+
+
+def _causal_differences(model: Model, pairs: Sequence[Pair]) -> np.ndarray:
+    """The alleles of a site share the reference's window, and what precedes the site."""
+    sites: dict[tuple[bytes, int], list[int]] = {}
+    for index, pair in enumerate(pairs):
+        sites.setdefault((pair[0].tobytes(), shared_length(pair)), []).append(index)
+    choices = [[pairs[own[0]][0], *(pairs[i][1] for i in own)] for own in sites.values()]
+    differences = np.zeros(len(pairs))
+    for own, ratios in zip(sites.values(), likelihood_ratios(model, choices), strict=True):
+        differences[own] = ratios[1:]
+    return differences

@@ -13,10 +13,10 @@ import numpy as np
 from engram_deploy.bundle import PathLike
 from engram_deploy.errors import InputError, listing
 from engram_deploy.genomics.fasta import Record, read_fasta
+from engram_deploy.genomics.runners import Runner
 from engram_deploy.genomics.streams import input_size
 from engram_deploy.genomics.tokens import RecordTokenizer
 from engram_deploy.progress import progress
-from engram_deploy.runtimes import Model
 from engram_deploy.runtimes.inputs import whole_number
 from engram_deploy.runtimes.text.codec import NO_TOKENS, Codec, Tokens
 
@@ -75,7 +75,7 @@ def framed(codec: Codec, ids: np.ndarray) -> np.ndarray:
     return np.concatenate([codec.start_ids, ids, codec.end_ids], dtype=np.int64, casting="unsafe")
 
 
-def room(model: Model, window: int | None) -> int:
+def room(model: Runner, window: int | None) -> int:
     """How many of a record's own tokens fit in `window` tokens, or in the context."""
     codec = model.text_codec()
     frame = len(codec.start_ids) + len(codec.end_ids)
