@@ -1,8 +1,16 @@
-"""The options that spread a command over Ray."""
+"""The options that spread a command over Ray, and the model that a job gets from them."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from engram_deploy.errors import InputError
+from engram_deploy.options import BackendName
+
+if TYPE_CHECKING:
+    from engram_deploy.cluster.replicas import Replicas
+    from engram_deploy.runtimes import Model
 
 ReplicasOption = Annotated[
     int | None,
@@ -16,3 +24,25 @@ RayAddressOption = Annotated[
         show_default="a private one on this machine",
     ),
 ]
+
+
+def open_runner(
+    bundle: str | Path,
+    backend: BackendName,
+    threads: int | None,
+    device: int,
+    replicas: int | None,
+    ray_address: str | None,
+) -> "Model | Replicas":
+    if replicas is None:
+        from engram_deploy.runtimes import load
+
+        if ray_address is not None:
+            raise InputError("--ray-address needs --replicas.")
+        return load(bundle, backend, threads, device)
+
+    from engram_deploy.cluster.placement import check_options
+    from engram_deploy.cluster.replicas import Replicas
+
+    check_options(replicas, threads, device)
+    return Replicas(bundle, replicas, ray_address, backend, threads)

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from engram_deploy.cli.cluster import RayAddressOption, ReplicasOption, open_runner
 from engram_deploy.cli.outputs import binary_output, inputs_of
 from engram_deploy.cli.shared import (
     BackendOption,
@@ -31,14 +32,15 @@ def embed(
     backend: BackendOption = "auto",
     threads: ThreadsOption = None,
     device: DeviceOption = 0,
+    replicas: ReplicasOption = None,
+    ray_address: RayAddressOption = None,
 ) -> None:
     """Write an embedding of each record in a FASTA file."""
     from engram_deploy.bundle import user_path
     from engram_deploy.genomics import embedding, embedding_files
-    from engram_deploy.runtimes import load
 
     write = embedding_files.writer_for(user_path(output))
-    with load(bundle, backend, threads, device) as model:
+    with open_runner(bundle, backend, threads, device, replicas, ray_address) as model:
         results = embedding.embed(model, fasta, pooling=pooling, window=window, strict=strict)
         with binary_output(output, inputs_of(model, fasta)) as file:
             count = write(results, file)

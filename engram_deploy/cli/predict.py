@@ -1,3 +1,4 @@
+from engram_deploy.cli.cluster import RayAddressOption, ReplicasOption, open_runner
 from engram_deploy.cli.outputs import (
     JsonListOption,
     TableOption,
@@ -26,13 +27,14 @@ def predict(
     backend: BackendOption = "auto",
     threads: ThreadsOption = None,
     device: DeviceOption = 0,
+    replicas: ReplicasOption = None,
+    ray_address: RayAddressOption = None,
     as_json: JsonListOption = False,
 ) -> None:
     """Write a classifier's probabilities for each record in a FASTA file, or for each token."""
     from engram_deploy.genomics import prediction
-    from engram_deploy.runtimes import load
 
-    with load(bundle, backend, threads, device) as model:
+    with open_runner(bundle, backend, threads, device, replicas, ray_address) as model:
         results = prediction.predict(model, fasta, window=window, strict=strict)
         labels = model.bundle.manifest.model.head.labels
         fields = ["id", *["start", "end"] * prediction.labels_tokens(model), "label"]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
+from engram_deploy.cli.cluster import RayAddressOption, ReplicasOption, open_runner
 from engram_deploy.cli.outputs import (
     JsonListOption,
     TableOption,
@@ -42,14 +43,17 @@ def score(
     backend: BackendOption = "auto",
     threads: ThreadsOption = None,
     device: DeviceOption = 0,
+    replicas: ReplicasOption = None,
+    ray_address: RayAddressOption = None,
     as_json: JsonListOption = False,
 ) -> None:
     """Write the log-likelihood of each record in a FASTA file, or of a text."""
     from engram_deploy.genomics import scoring
-    from engram_deploy.runtimes import load
 
-    with ExitStack() as stack:
-        model = stack.enter_context(load(bundle, backend, threads, device))
+    with (
+        open_runner(bundle, backend, threads, device, replicas, ray_address) as model,
+        ExitStack() as stack,
+    ):
         table = stack.enter_context(text_output(output, inputs_of(model, fasta, text)))
         per_token = None
         if bedgraph:

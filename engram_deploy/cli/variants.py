@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from engram_deploy.cli.cluster import RayAddressOption, ReplicasOption, open_runner
 from engram_deploy.cli.outputs import (
     JsonListOption,
     TableOption,
@@ -36,13 +37,14 @@ def variants(
     backend: BackendOption = "auto",
     threads: ThreadsOption = None,
     device: DeviceOption = 0,
+    replicas: ReplicasOption = None,
+    ray_address: RayAddressOption = None,
     as_json: JsonListOption = False,
 ) -> None:
     """Write how much the model prefers each alternative allele to the reference."""
     from engram_deploy.genomics import variant_scoring
-    from engram_deploy.runtimes import load
 
-    with load(bundle, backend, threads, device) as model:
+    with open_runner(bundle, backend, threads, device, replicas, ray_address) as model:
         results = variant_scoring.variants(model, vcf, reference, window=window)
         taken = inputs_of(model, vcf, reference, f"{reference}.fai", f"{reference}.gzi")
         with text_output(output, taken) as table:
