@@ -1,7 +1,7 @@
 """Judging one case: Polygraphy's comparator, plus the checks that it lacks."""
 
 import numpy as np
-from polygraphy.comparator import Comparator, RunResults, SimpleCompareFunc
+from polygraphy.comparator import IterationResult, SimpleCompareFunc
 
 from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.parity.cases import Case
@@ -58,8 +58,9 @@ def _diverges(
     errors = _errors(expected, actual)
     outside = errors > typical
     if outside.sum() <= (1 - TYPICAL_SHARE) * len(errors):
+        at = errors.argmax()  # the largest error decides
         # Polygraphy takes milliseconds for its statistics, even on arrays that are the same.
-        if not errors.any() or _within(name, *_worst_pairs(expected, actual), worst):
+        if not errors.any() or _within(name, *_worst_pair(expected[at], actual[at]), worst):
             return None
         outside = errors >= min(errors.max(), np.nextafter(np.float32(worst), np.inf))
     rows, positions = case.locate()
@@ -84,21 +85,19 @@ def _diverges(
 
 
 def _within(name: str, expected: np.ndarray, actual: np.ndarray, limit: float) -> bool:
-    results = RunResults()
-    results.add([{name: actual}], runner_name="bundle")
-    results.add([{name: expected}], runner_name="source")
+    bundle = IterationResult({name: actual}, runner_name="bundle")
+    source = IterationResult({name: expected}, runner_name="source")
     # No relative tolerance: by default Polygraphy calls row 1400000 equal to row 1400001.
     compare = SimpleCompareFunc(atol=limit, rtol=0, check_error_stat="elemwise")
     with np.errstate(all="ignore"):  # it works out relative errors regardless, dividing by zero
-        return bool(Comparator.compare_accuracy(results, compare_func=compare))
+        return bool(compare(bundle, source)[name])
 
 
-def _worst_pairs(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each position's values that differ most, which decide. Polygraphy would sort all the rest."""
+def _worst_pair(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of one position, the values that differ most. Polygraphy would sort and print the rest."""
     with np.errstate(invalid="ignore"):
-        columns = np.concatenate([np.abs(a - e).argmax(-1) for e, a in blocks(expected, actual)])
-    rows = np.arange(len(columns))
-    return expected[rows, columns], actual[rows, columns]
+        column = [np.abs(actual - expected).argmax()]
+    return expected[column], actual[column]
 
 
 def blocks(expected: np.ndarray, actual: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
