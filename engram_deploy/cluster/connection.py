@@ -11,7 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants
+from ray._private import auto_init_hook, ray_constants
 from ray.exceptions import AuthenticationError
 from ray.job_config import JobConfig
 
@@ -34,6 +34,8 @@ def connected(address: str | None) -> Iterator[None]:
             raise InputError("This process is connected to Ray already. Leave out the address.")
         yield
         return
+    # Or one of Ray's own threads could start a new Ray, with its defaults, after this one ends.
+    auto_init_hook.enable_auto_connect = False
     with ExitStack() as stack:
         stack.enter_context(_quiet())
         stack.enter_context(environment(RAY_USAGE_STATS_ENABLED="0"))

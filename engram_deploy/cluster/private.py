@@ -9,6 +9,7 @@ import secrets
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from unittest.mock import DEFAULT, patch
 
 import psutil
@@ -18,7 +19,7 @@ from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 _OBJECT_STORE_BYTES = 512 << 20  # only what is on its way to or from a replica is kept there
-_LONGEST_TEMP_FOLDER = 24  # Ray puts sockets deep inside it, and their paths have a limit
+_LONGEST_TEMP_FOLDER = 20  # Ray puts sockets deep inside it, and their paths have a limit
 
 
 @contextmanager
@@ -27,8 +28,10 @@ def private_ray(start: Callable[..., None]) -> Iterator[None]:
     with ExitStack() as stack:
         short = os.name == "nt" or len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
         # Only its owner can enter this, and other programs do not look in it for a Ray to join.
-        made = tempfile.TemporaryDirectory("", "ray-", None if short else "/tmp", True)
-        folder = stack.enter_context(made)
+        made = tempfile.TemporaryDirectory(
+            prefix="ray-", dir=None if short else "/tmp", ignore_cleanup_errors=True
+        )
+        folder = str(Path(stack.enter_context(made), "r"))  # Ray opens this one to everyone
         stack.callback(_reread_token)
         variables = environment(
             RAY_AUTH_MODE="token",  # any user of this machine can connect to loopback
