@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _SLOTS = 1 << 16
 
 
