@@ -6,15 +6,17 @@ If a later Ray lacks one of them, that is an error, and Ray is not started.
 
 import os
 import secrets
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from unittest.mock import DEFAULT, patch
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
@@ -55,6 +57,10 @@ def private_ray(start: Callable[..., None]) -> Iterator[None]:
             patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
         ):
             stack.enter_context(replaced)
+        if sys.platform == "linux":  # where they end with this process, whatever their group
+            # `timeout` signals a whole group, and Ray would die under the running requests.
+            apart = partial(services.ConsolePopen, process_group=0)
+            stack.enter_context(patch.object(services, "ConsolePopen", apart))
         stack.callback(_stop, folder)
         start(
             address="local",  # whatever RAY_ADDRESS says, and whatever else is running

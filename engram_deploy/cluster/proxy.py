@@ -5,7 +5,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray import serve
@@ -16,6 +16,7 @@ from engram_deploy.errors import BackendError, InputError
 from engram_deploy.progress import note
 
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+_SILENT_SECONDS = 30
 _LINGERING_SECONDS = 65  # for how long the system keeps the port of a closed connection
 # By default, the replicas on the proxy's own node would get every request until they were full.
 _EVEN_ROUTING = {f"RAY_SERVE_PROXY_PREFER_LOCAL_{place}_ROUTING": "0" for place in ("NODE", "AZ")}
@@ -44,8 +45,15 @@ def proxy_at(host: str, port: int, shared: bool) -> Iterator[int]:
             raise BackendError(f"Ray Serve cannot start on {host}, port {port}: {reason}") from None
         yield port
     finally:
-        if shared and not serve.status().applications:
+        if shared and not applications():
             serve.shutdown()
+
+
+def applications() -> dict[str, Any]:
+    """Like `serve.status`, which would wait for ever on a Ray that has died."""
+    client: Any = _get_global_client()
+    details = client._controller.get_serve_instance_details.remote()
+    return cast(Any, ray.get(details, timeout=_SILENT_SECONDS))["applications"]
 
 
 def free_port(host: str, port: int) -> int:

@@ -17,7 +17,7 @@ from engram_deploy.cluster.connection import connected
 from engram_deploy.cluster.dataset import Answer, Stream
 from engram_deploy.cluster.placement import Share, check_options, place
 from engram_deploy.cluster.source import Source
-from engram_deploy.errors import BackendError, InputError
+from engram_deploy.errors import BackendError, EngramDeployError, InputError
 from engram_deploy.genomics.runners import Kept, Part, Sent
 from engram_deploy.options import BackendName
 from engram_deploy.progress import note, progress
@@ -135,7 +135,9 @@ class Replicas:
                         self._stream.send(call.content)
                 answer = self._current().receive()
                 break
-            except RayError as error:
+            except EngramDeployError:
+                raise
+            except Exception as error:  # not all of Ray's errors are of its own classes
                 cause = type(error).__name__
         else:
             self._close_stream()

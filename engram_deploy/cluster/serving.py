@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from ray.serve.schema import ApplicationStatus
 
 from engram_deploy.cluster.connection import connected
 from engram_deploy.cluster.placement import Share, check_options, place
-from engram_deploy.cluster.proxy import LOGGING, free_port, proxy_at
+from engram_deploy.cluster.proxy import LOGGING, applications, free_port, proxy_at
 from engram_deploy.cluster.source import Source
 from engram_deploy.errors import BackendError, EngramDeployError
 from engram_deploy.progress import note, progress
@@ -87,7 +88,7 @@ def _serve(settings: ServerSettings, source: Source, replicas: int, share: Share
     name = f"engram-deploy-{secrets.token_hex(4)}"  # which can replace no one else's
     target = serve.RunTarget(deployment.bind(settings, source, share), name)
     try:
-        with progress(f"Starting {replicas:,} replicas"):
+        with progress("Starting the replicas"):
             serve.run_many([target], wait_for_applications_running=False)
             while not _is_running(name):
                 time.sleep(_POLL_SECONDS)
@@ -98,13 +99,14 @@ def _serve(settings: ServerSettings, source: Source, replicas: int, share: Share
                 time.sleep(5 * _POLL_SECONDS)
         note("Finishing the running requests...")
     finally:
-        serve.delete(name, _blocking=False)  # or it would give up after a minute
-    while name in serve.status().applications:
+        if not isinstance(sys.exception(), RayError):
+            serve.delete(name, _blocking=False)  # or it would give up after a minute
+    while name in applications():
         time.sleep(_POLL_SECONDS)
 
 
-def _application(name: str) -> Any:
-    if (application := serve.status().applications.get(name)) is None:
+def _application(name: str) -> dict[str, Any]:
+    if (application := applications().get(name)) is None:
         raise BackendError(f"The application {name} was removed from Ray Serve.")
     return application
 
@@ -112,13 +114,14 @@ def _application(name: str) -> Any:
 def _is_running(name: str) -> bool:
     """Serve would go on restarting a replica that cannot load the model."""
     application = _application(name)
-    messages = [application.message, *(own.message for own in application.deployments.values())]
-    if refusal := re.search(f'{_REFUSAL}(".*")', "\n".join(messages)):
+    parts = [application, *application["deployments"].values()]
+    messages = "\n".join(part["message"] for part in parts).strip()
+    if refusal := re.search(f'{_REFUSAL}(".*")', messages):
         raise BackendError(json.loads(refusal[1]))
-    if application.status == ApplicationStatus.DEPLOY_FAILED:
-        reason = "\n".join(messages).strip().rpartition("\n")[2]
+    if application["status"] == ApplicationStatus.DEPLOY_FAILED:
+        reason = messages.rpartition("\n")[2]
         raise BackendError(f"The replicas cannot start: {reason}")
-    return application.status == ApplicationStatus.RUNNING
+    return application["status"] == ApplicationStatus.RUNNING
 
 
 @contextmanager
