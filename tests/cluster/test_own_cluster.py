@@ -20,7 +20,9 @@ from engram_deploy.cluster.source import Source
 from tests.cluster.processes import DECODER, descendants
 from tests.conftest import DATA
 from tests.genomics.genomes import GENOME, write_fasta
-from tests.server.servers import NAME, Served, command
+from tests.server.servers import NAME, Served, command, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +120,7 @@ def test_no_one_joins_without_the_token(address):
     assert result.stderr.startswith(f"error: The Ray cluster at {address} needs its token.")
 
 
-def test_serving_leaves_the_cluster_as_it_was(address):
+def test_serving_leaves_the_cluster_as_it_was(cli, address):
     @serve.deployment(autoscaling_config={"min_replicas": 0}, logging_config=LOGGING)
     class Other:
         pass
@@ -141,4 +143,9 @@ def test_serving_leaves_the_cluster_as_it_was(address):
                 pass
             server.terminate()
             assert server.wait() == 0
+        refused = cli("serve", DECODER, "--replicas", 1, "--port", 0, "--backend", "tensorrt")
+        local = cli("serve", DECODER, "--port", 0, "--backend", "tensorrt")
+        assert refused.status == local.status == 2
+        assert refused.err.splitlines()[-1] == local.err.splitlines()[-1]
+        wait_until(lambda: len(serve.status().applications) == 1)
         assert list(serve.status().applications) == ["other"]

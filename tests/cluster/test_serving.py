@@ -1,5 +1,6 @@
 """The server on a real Ray. Starting one is slow, so one test checks a lot."""
 
+import re
 import socket
 from contextlib import suppress
 
@@ -46,10 +47,21 @@ def test_two_replicas_serve_and_survive_a_death():
                 running.append(start())
             return len(running) == 2
 
+        def gave_up():
+            """Either replica may answer, and only one has had a request."""
+            report = served.call("/metrics", headers={"Authorization": f"Bearer {KEY}"})[1]
+            names = "generated_tokens_total", "requests_running", "requests_waiting"
+            tokens, *rows = (float(re.search(f"\nengram_{n} (.*)", report)[1]) for n in names)
+            assert tokens < 40 * ROWS
+            return tokens and not any(rows)
+
         assert served.call("/v1/models")[0] == 401
         assert_private(server.pid)
         replicas = descendants(server.pid, "ray::ServeReplica")
         assert len(replicas) == 2
+
+        start()[0].close()
+        wait_until(gave_up)
 
         running = []
         wait_until(admitted)
