@@ -8,6 +8,7 @@ import os
 import secrets
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -21,6 +22,7 @@ from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 _OBJECT_STORE_BYTES = 512 << 20  # only what is on its way to or from a replica is kept there
+_DYING_SECONDS = 5
 _LONGEST_TEMP_FOLDER = 20  # Ray puts sockets deep inside it, and their paths have a limit
 
 
@@ -115,4 +117,14 @@ def _stop(folder: str) -> None:
         for process in started:
             with suppress(psutil.Error):
                 process.kill()
-        psutil.wait_procs(started, timeout=2)
+        deadline = time.monotonic() + _DYING_SECONDS
+        while any(map(_is_alive, started)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    """An orphan stays a zombie until the system's first process gets round to it."""
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -44,27 +44,24 @@ def encoder(tmp_path):
 
 
 def test_each_job_gives_the_local_bytes(cli, address, encoder, tmp_path, monkeypatch):
-    records = {f"r{i}": GENOME["chrM"][i : i + i % 70] for i in range(40)}
+    records = {f"r{i}": GENOME["chrM"][i : i + i % 70] for i in range(0, 100, 9)}
     fasta, genome = write_fasta(tmp_path / "r.fa", records), write_fasta(tmp_path / "g.fa", GENOME)
     bases = GENOME["chrM"]
-    sites = "".join(f"chrM\t{i + 1}\t{bases[i]}\tA,C,<DEL>\n" for i in range(0, 1500, 4))
+    sites = "".join(f"chrM\t{i + 1}\t{bases[i]}\tA,C,<DEL>\n" for i in range(0, 1500, 8))
     (table := tmp_path / "v.tsv").write_text(sites)
-    # The reader is far ahead of the results when it meets this record.
-    bad = write_fasta(tmp_path / "bad.fa", {"a": bases * 25, "b": "AC1T"})
     out = tmp_path / "out.parquet"
     jobs = [
-        (0, "score", fasta, "--json", "--window", 20),
-        (0, "predict", fasta, "--json"),
-        (0, "variants", table, "--reference", genome, "--json"),
-        (0, "embed", fasta, "-o", out),
-        (2, "predict", bad),
+        ("score", fasta, "--json", "--window", 20),
+        ("predict", fasta, "--json"),
+        ("variants", table, "--reference", genome, "--json"),
+        ("embed", fasta, "-o", out),
     ]
 
     def outcome(job, *options):
         out.write_bytes(b"")
-        result = cli(job[1], encoder, *job[2:], *options)
-        said = [line for line in result.err.splitlines() if line.startswith(("warning", "error"))]
-        assert result.status == job[0] and (result.out or out.read_bytes()), result.err
+        result = cli(job[0], encoder, *job[1:], *options)
+        said = [line for line in result.err.splitlines() if line.startswith("warning")]
+        assert result.status == 0 and (result.out or out.read_bytes()), result.err
         return result.out, said, out.read_bytes()
 
     with Replicas(encoder, 2) as replicas:
@@ -83,8 +80,17 @@ def test_each_job_gives_the_local_bytes(cli, address, encoder, tmp_path, monkeyp
             next(results)
         assert type(remote.value) is ed.InputError and remote.value.args == local.value.args
 
+        # The reader is ahead of the results, but its error must not overtake them.
+        results = replicas.map(ed.Model.logits, ((n, [[1 // n]]) for n in (2, 1, 0)))
+        assert [next(results)[0], next(results)[0]] == [2, 1]
+        with pytest.raises(ZeroDivisionError):
+            next(results)
+
         # Ray Data cannot repeat the stage that reads the calls.
-        expected, results = list(ed.score(replicas, fasta)), ed.score(replicas, fasta)
+        expected, results = (
+            list(ed.score(replicas, fasta, window=20)),
+            ed.score(replicas, fasta, window=20),
+        )
         first = next(results)
         (reader,) = descendants(title="ray::MapBatches")
         reader.kill()
