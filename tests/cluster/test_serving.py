@@ -8,6 +8,7 @@ import openai
 import pytest
 
 import engram_deploy as ed
+from engram_deploy.server.settings import API_KEY_VARIABLE
 from tests.cluster.processes import (
     DECODER,
     assert_private,
@@ -25,7 +26,8 @@ def test_two_replicas_serve_and_survive_a_death():
         expected = model.decode(model.generate([model.encode(PROMPT)], 40)[0])
     # One request of ROWS choices fills a replica, and lasts a while.
     options = "--replicas", 2, "--max-batch", 1, "--max-queue", ROWS - 1, "--api-key", KEY
-    with command(DECODER, "--name", NAME, *options, RAY_BACKEND_LOG_LEVEL="info") as (server, port):
+    variables = {"RAY_BACKEND_LOG_LEVEL": "info", API_KEY_VARIABLE: KEY}
+    with command(DECODER, "--name", NAME, *options, **variables) as (server, port):
         served = Served(port, KEY)
 
         def start():
