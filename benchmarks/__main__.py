@@ -11,18 +11,23 @@ from benchmarks.adapter import adapter
 from benchmarks.chart import chart
 from benchmarks.decode import decode, step
 from benchmarks.encoders import encoder, jobs
+from benchmarks.harnesses import harnesses
 from benchmarks.launches import launches
 from benchmarks.peers import peers
 from benchmarks.precision import precision
 from benchmarks.run import Run
 from benchmarks.scaling import export_cost, scaling
 from benchmarks.scheduler import scheduler
+from benchmarks.serving import serving
+from benchmarks.serving_peers import serving_peers
 from benchmarks.sizes import engines, quantization
+from benchmarks.soak import soak
 from benchmarks.traced import gpt2, traced
 
 _SPEED = decode, step, scheduler, peers, adapter, traced, gpt2, encoder, jobs
+_SERVER = serving, serving_peers, harnesses, soak
 _COSTS = precision, quantization, engines, launches, export_cost, scaling
-PARTS = {part.__name__: part for part in (*_SPEED, *_COSTS)}
+PARTS = {part.__name__: part for part in (*_SPEED, *_SERVER, *_COSTS)}
 
 
 def main() -> None:
@@ -32,11 +37,12 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--fasta", type=Path, help="a genome, to train the example model on")
+    parser.add_argument("--llama-cpp", type=Path, help="a checkout with build/bin/llama-server")
     parser.add_argument("--chart", type=Path, help="default: speed.svg in the work folder")
     given = parser.parse_args()
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}")
-    run = Run(given.work.absolute(), given.threads, given.rounds, given.fasta)
+    run = Run(given.work.absolute(), given.threads, given.rounds, given.fasta, given.llama_cpp)
     run.work.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(run.threads)
     machine = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"

@@ -25,6 +25,7 @@ from engram_deploy.parity.comparison import log_softmax
 
 NEW_TOKENS = 128
 GENAI = "onnxruntime-genai"
+_CONVERTERS = "transformers", "onnx", "onnxscript", "sentencepiece"  # for llama.cpp's script too
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,21 @@ def peers(run: Run) -> None:
         run.say("llama.cpp was left out: llama-bench is not on the PATH.")
 
 
+def genai_model(run: Run, precision: str) -> tuple[Path, Path]:
+    """The Python of its environment, and SmolLM2 as its own builder writes it."""
+    python = run.environment(GENAI, f"{GENAI}==0.18.0", *_CONVERTERS)
+    folder = run.work / f"genai-{precision}"
+    if not (folder / "genai_config.json").exists():
+        builder = [str(python), "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
+        paths = [f"--input={locate(SMOL).parent}", f"--output={folder}", f"--cache_dir={run.work}"]
+        subprocess.run([*builder, "-p", precision, *paths], check=True, capture_output=True)
+    return python, folder
+
+
 def _field(run: Run, source: Checkpoint, workers: ExitStack) -> dict[str, Peer]:
-    python = run.environment(GENAI, f"{GENAI}==0.18.0", "transformers", "onnx", "onnxscript")
     field = {}
     for precision, flag in ("fp32", "--no-speculate"), ("int4", "--speculate"):
-        folder, rival = run.work / f"genai-{precision}", f"{GENAI} {precision}"
-        if not (folder / "genai_config.json").exists():
-            builder = [str(python), "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
-            paths = [f"--input={locate(SMOL)}", f"--output={folder}", f"--cache_dir={run.work}"]
-            subprocess.run([*builder, "-p", precision, *paths], check=True, capture_output=True)
+        (python, folder), rival = genai_model(run, precision), f"{GENAI} {precision}"
         worker = workers.enter_context(Worker(python, "genai.py", folder, run.threads))
         model = run.load(SMOL, **({"weights": "int4"} if precision == "int4" else {}))
         name, size = f"engram-deploy {precision}", model.bundle.size

@@ -1,5 +1,10 @@
 """Requests to a chat model: ordinary ones, and ones whose answer repeats their input."""
 
+import random
+import re
+from pydoc_data.topics import topics
+
+_MANUAL = re.findall(r"(?<!\S)[A-Za-z]+[.,]?(?!\S)", " ".join(topics.values()))
 ORDINARY = [
     "Explain how a rainbow forms.",
     "Write a short story about a lighthouse keeper who finds a message in a bottle.",
@@ -25,3 +30,9 @@ REPETITIVE = [
     f"Correct the spelling in this text:\n\n{_NOTICE.replace('returned', 'retruned')}",
     f"Rename the function to rank_customers and print the whole code.\n\n```python\n{_CODE}\n```",
 ]
+
+
+def passage(rng: random.Random, words: int) -> str:
+    """Prose that no cache has seen: a stretch of Python's own manual, from a random place."""
+    start = rng.randrange(len(_MANUAL) - words)
+    return " ".join(_MANUAL[start : start + words])

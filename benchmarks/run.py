@@ -24,6 +24,7 @@ class Run:
     threads: int
     rounds: int
     fasta: Path | None
+    llama_cpp: Path | None = None  # a checkout, built in its `build` folder
     report: list[str] = field(default_factory=list)
     bars: dict[str, dict[str, Rate]] = field(default_factory=dict)  # for the chart, by panel
     _exported: set[Path] = field(default_factory=set)

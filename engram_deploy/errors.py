@@ -17,7 +17,7 @@ REQUIREMENTS = {
     "tensorrt-rtx": "cuda-bindings>=13,<14 tensorrt-rtx>=1.7,<2",
     "genomics": "pyarrow>=18,<28 pysam>=0.23,<1",
     "serve": "fastapi>=0.170,<1 httptools>=0.9,<1 prometheus-client>=0.27,<1 uvicorn>=0.58,<1",
-    "ray": "ray[data,serve]>=2.61,<3",
+    "ray": "ray[data,serve]>=2.61,<2.62",
     "hub": "huggingface-hub>=1.0,<3",
     "driver": "cuda-bindings>=13,<14",
     "nvrtc": "cuda-bindings>=13,<14 cuda-core>=1.3,<2 nvidia-cuda-nvrtc>=13,<14",

@@ -6,6 +6,7 @@ import runpy
 import shlex
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from tests.decoder_models import nano
 from tests.encoder_models import save_bert, save_masked
 from tests.genomics.genomes import VCF_HEADER
 from tests.hooked_models import modern_bert
+from tests.server.servers import command
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -33,11 +35,17 @@ def write_genome(path, bases):
     return letters
 
 
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
-def test_examples_run(cli, page, tmp_path, monkeypatch):
+def test_examples_run(cli, page, tmp_path, monkeypatch, cleanup):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    names = {}
+    names, port = {}, 8000
     if page.parent != ROOT:  # the README's examples start from nothing
         names["your_model"] = demo.save_random_checkpoint(demo.CONFIG, Path("checkpoint"))
         names["module"], names["decoder"] = modern_bert(), nano()
@@ -49,7 +57,7 @@ def test_examples_run(cli, page, tmp_path, monkeypatch):
         save_bert("classifier-model", "BertForSequenceClassification")
     for language, code in blocks(page):
         if language == "python":
-            exec(code, names)
+            exec(code.replace(":8000/", f":{port}/"), names)
         elif language == "json":
             assert spec_from_config(parse_json(code, page.name)).engram
         else:
@@ -57,6 +65,9 @@ def test_examples_run(cli, page, tmp_path, monkeypatch):
                 program, *arguments = shlex.split(line, comments=True)
                 if program != "engram-deploy":
                     subprocess.run([program, *arguments], check=True)
+                    continue
+                if arguments[0] == "serve":  # on a port that is free
+                    _, port = cleanup.enter_context(command(*arguments[1:]))
                     continue
                 if arguments[0] == "build":
                     pytest.importorskip("tensorrt_rtx")

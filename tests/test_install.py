@@ -1,5 +1,6 @@
 """What pip installs, and what the messages tell people to install."""
 
+import re
 import tomllib
 from pathlib import Path
 
@@ -33,9 +34,9 @@ def test_hints_and_the_slim_list_equal_the_project_file():
     for extra in EXTRAS.keys() - {"dev"}:
         assert REQUIREMENTS[extra].split() == EXTRAS[extra]
     assert set(" ".join(REQUIREMENTS.values()).split()) <= set(DECLARED)
-    slim = (ROOT / "requirements-serve.txt").read_text().splitlines()[1:]
+    slim = re.findall(r"^\w.*", (ROOT / "requirements-serve.txt").read_text(), re.M)
     plain = {line.partition(";")[0] for line in PROJECT["dependencies"] if "-gpu" not in line}
-    assert {*slim, *REQUIREMENTS["export"].split()} == plain
+    assert {*slim, *REQUIREMENTS["export"].split()} == plain | {*EXTRAS["serve"]}
 
 
 def test_version(cli):

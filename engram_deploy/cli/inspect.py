@@ -64,6 +64,8 @@ def _decoder(decoder: "Decoder") -> Iterator[tuple[str, str]]:
         "Model",
         f"{model}, vocabulary {spec.vocab_size:,}" + ("" if spec.causal else "; cannot decode"),
     )
+    per_token = sum(state.heads * state.position_bytes for state in decoder.states)
+    yield "State", f"{per_token:,} bytes for each token of a row"
     if spec.engram is None:
         yield "Engram", "none"
     elif decoder.traced:

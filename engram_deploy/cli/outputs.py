@@ -19,7 +19,7 @@ from engram_deploy.errors import InputError
 from engram_deploy.progress import escape_controls
 
 if TYPE_CHECKING:
-    from engram_deploy.runtimes import Model
+    from engram_deploy.genomics.runners import Runner
 
 TableOption = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="OUT.tsv", show_default="standard output")
@@ -27,7 +27,7 @@ TableOption = Annotated[
 JsonListOption = Annotated[bool, typer.Option("--json", help="A JSON list instead of TSV.")]
 
 
-def inputs_of(model: "Model", *files: str | Path | None) -> list[Path]:
+def inputs_of(model: "Runner", *files: str | Path | None) -> list[Path]:
     """The files that a job reads, and its bundle's."""
     from engram_deploy.bundle.manifest import MANIFEST_FILE
 

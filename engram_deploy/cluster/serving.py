@@ -26,7 +26,7 @@ from engram_deploy.cluster.source import Source
 from engram_deploy.errors import BackendError, EngramDeployError
 from engram_deploy.progress import note, progress
 from engram_deploy.runtimes.backends.base import Limits
-from engram_deploy.server.app import open_app
+from engram_deploy.server.app import create_app, load_served
 from engram_deploy.server.process import announce
 from engram_deploy.server.settings import ServerSettings, is_loopback
 
@@ -55,8 +55,10 @@ class Replica:
     def __init__(self, settings: ServerSettings, source: Source, share: Share) -> None:
         _stay_on_loopback()
         try:
-            folder, threads = str(source.folder()), settings.threads or share.threads()
-            self._own_app = open_app(dataclasses.replace(settings, bundle=folder, threads=threads))
+            folder, threads = source.folder(), settings.threads or share.threads()
+            own = serve.get_replica_context().replica_id.unique_id
+            settings = dataclasses.replace(settings, threads=threads, replica=own)
+            self._own_app = create_app(load_served(settings, folder), settings)
         except (EngramDeployError, OSError, MemoryError) as error:
             # Serve passes on only the text of a traceback, in which the message must be found.
             raise RuntimeError(_REFUSAL + json.dumps(str(error))) from None

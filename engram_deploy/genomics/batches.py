@@ -46,14 +46,17 @@ def groups(
         yield group
 
 
+def batch_tokens(model: Model) -> int:
+    return _CPU_TOKENS if model.backend == "cpu" else _GPU_TOKENS
+
+
 def run_rows(model: Model, rows: Sequence[Row], output: str) -> Iterator[tuple[int, np.ndarray]]:
     """Each row's index and its `output`, in no particular order."""
     alike: dict[tuple[int, int], list[int]] = defaultdict(list)
     for index, row in enumerate(rows):
         alike[len(row.ids), row.positions.start // _NEARBY].append(index)
-    tokens = _CPU_TOKENS if model.backend == "cpu" else _GPU_TOKENS
     for (length, _), indices in alike.items():
-        count = min(model.rows_at_once, tokens // length)
+        count = min(model.rows_at_once, batch_tokens(model) // length)
         if output == LOGITS:
             count = min(count, BATCH_LOGITS // (min(length, _NEARBY) * model.vocab_size))
         for start in range(0, len(indices), max(1, count)):

@@ -34,16 +34,10 @@ def embed(
     `mean` averages it over the record's own tokens, and `cls` takes it at the start token. A record
     longer than `window`, which defaults to the context, gets the mean over its windows.
     """
-    if pooling not in get_args(Pooling):
-        raise InputError(f"Unknown pooling {pooling!r:.40}. Use {listing(get_args(Pooling))}.")
-    output, width = hidden_state(model)
+    output, width = pooled_output(model, pooling)
     cutting = Cutting.tiles(room(model, window))
-    if pooling == "cls" and model.bundle.manifest.model.kind == "decoder":
-        raise InputError("In a decoder, the first token sees none of the record. Use mean pooling.")
-    if pooling == "cls" and not model.text_codec().start_ids:
-        raise InputError("This model puts no start token before a record. Use mean pooling.")
     outputs = window_outputs(
-        model, fasta, cutting, output, _mean, strict, first_only=pooling == "cls"
+        model, fasta, cutting, output, token_mean, strict, first_only=pooling == "cls"
     )
     return (
         Embedding(name, np.full(width, np.nan if mean is None else mean, np.float32))
@@ -51,12 +45,23 @@ def embed(
     )
 
 
-def _mean(states: np.ndarray) -> np.ndarray:
+def token_mean(states: np.ndarray) -> np.ndarray:
     return states.mean(0, dtype=np.float64)
 
 
-def hidden_state(model: Runner) -> tuple[str, int]:
-    """The name and the width of the last one."""
+def pooled_output(model: Runner, pooling: Pooling) -> tuple[str, int]:
+    """The name and the width of the last hidden state, if it can be pooled so."""
+    if pooling not in get_args(Pooling):
+        raise InputError(f"Unknown pooling {pooling!r:.40}. Use {listing(get_args(Pooling))}.")
+    found = _hidden_state(model)
+    if pooling == "cls" and model.bundle.manifest.model.kind == "decoder":
+        raise InputError("In a decoder, the first token sees none of the record. Use mean pooling.")
+    if pooling == "cls" and not model.text_codec().start_ids:
+        raise InputError("This model puts no start token before a record. Use mean pooling.")
+    return found
+
+
+def _hidden_state(model: Runner) -> tuple[str, int]:
     described = model.bundle.manifest.model
     if described.kind == "decoder":
         return HIDDEN, described.spec.dim

@@ -35,12 +35,7 @@ def predict(
 
     A record longer than `window`, which defaults to the context, gets the mean over its windows.
     """
-    if not (head := model.bundle.manifest.model.head).labels:
-        raise InputError(
-            "This bundle is not a classifier: it has no labels. Export a sequence or token "
-            "classifier, or give `export_module` its labels."
-        )
-    size = room(model, window)
+    head, size = classifier_head(model), room(model, window)
     outputs = partial(window_outputs, model, fasta, output=LOGITS, strict=strict)
     convert = partial(probabilities_of, head)
     if not labels_tokens(model):
@@ -52,6 +47,15 @@ def predict(
         if values is not None
         for own, span in zip(values, part.tokens.spans[part.own].tolist(), strict=True)
     )
+
+
+def classifier_head(model: Runner) -> Head:
+    if not (head := model.bundle.manifest.model.head).labels:
+        raise InputError(
+            "This bundle is not a classifier: it has no labels. Export a sequence or token "
+            "classifier, or give `export_module` its labels."
+        )
+    return head
 
 
 def labels_tokens(model: Runner) -> bool:

@@ -1,5 +1,7 @@
 """The ASGI application. One process runs it alone, and so does each replica on Ray."""
 
+from pathlib import Path
+
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
@@ -10,19 +12,15 @@ from engram_deploy.server.service import Service
 from engram_deploy.server.settings import ServerSettings
 
 
-def load_served(settings: ServerSettings) -> Model:
+def load_served(settings: ServerSettings, folder: Path | None = None) -> Model:
     return load(
-        settings.bundle,
+        folder or settings.bundle,
         settings.backend,
         settings.threads,
         settings.device,
         max_batch=settings.max_batch,
         prefix_cache_mb=settings.prefix_cache_mb,
     )
-
-
-def open_app(settings: ServerSettings) -> FastAPI:
-    return create_app(load_served(settings), settings)
 
 
 def create_app(model: Model, settings: ServerSettings) -> FastAPI:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from engram_deploy.genomics.batches import Row, run_rows
+from engram_deploy.genomics.batches import Row, batch_tokens, run_rows
 from engram_deploy.runtimes import Model
 from engram_deploy.server.metrics import Metrics
 
@@ -67,7 +67,7 @@ class Batcher:
 
     def _next_round(self) -> list[_Entry]:
         entries: list[_Entry] = []
-        room = 2048
+        room = batch_tokens(self._model)
         while self._jobs:
             if (job := self._jobs[0]).done.done() or not job.waiting:
                 self._jobs.popleft()

@@ -10,8 +10,13 @@ import numpy as np
 from engram_deploy.bundle.manifest import Head
 from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.genomics.batches import Row
-from engram_deploy.genomics.embedding import hidden_state
-from engram_deploy.genomics.prediction import labelled, labels_tokens, probabilities_of
+from engram_deploy.genomics.embedding import pooled_output, token_mean
+from engram_deploy.genomics.prediction import (
+    classifier_head,
+    labelled,
+    labels_tokens,
+    probabilities_of,
+)
 from engram_deploy.runtimes import Model
 from engram_deploy.server.choices import Json
 from engram_deploy.server.failures import ApiError
@@ -29,7 +34,7 @@ class Work:
 
 
 def embedding_work(model: Model, body: EmbeddingBody) -> Work:
-    output, width = hidden_state(model)
+    output, width = pooled_output(model, body.pooling)
     if body.dimensions not in (None, width):
         message = f"This model's embeddings have {width} dimensions, and cannot be shortened."
         raise ApiError(400, message, "dimensions", "unsupported_parameter")
@@ -41,12 +46,12 @@ def embedding_work(model: Model, body: EmbeddingBody) -> Work:
         return {"object": "embedding", "index": index, "embedding": values}
 
     rows = _rows(model, _inputs(model, body), first_only=body.pooling == "cls")
-    return Work(rows, output, lambda states: states.mean(0, dtype=np.float64), entry)
+    return Work(rows, output, token_mean, entry)
 
 
 def prediction_work(model: Model, body: PredictionBody) -> Work:
     head, by_token, inputs = (
-        model.bundle.manifest.model.head,
+        classifier_head(model),
         labels_tokens(model),
         _inputs(model, body),
     )

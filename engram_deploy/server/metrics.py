@@ -1,16 +1,17 @@
 """What `/metrics` reports. Nothing in it comes from a request's text."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
 _RATES = (1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000)
 
 
 class Metrics:
-    def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
+    def __init__(self, replica: str | None) -> None:
+        self._labels = {"replica": replica} if replica else {}
+        self._registry = registry = CollectorRegistry()
         self.paths: Collection[str] = ()  # any other is counted as one, so that labels stay few
         ProcessCollector(registry=registry)
 
@@ -34,8 +35,14 @@ class Metrics:
 
     def watch_queue(self, occupancy: Callable[[], tuple[int, int]]) -> None:
         for index, state in enumerate(["running", "waiting"]):
-            gauge = Gauge(f"engram_requests_{state}", f"Rows {state} now.", registry=self.registry)
+            gauge = Gauge(f"engram_requests_{state}", f"Rows {state} now.", registry=self._registry)
             gauge.set_function(lambda index=index: occupancy()[index])  # type: ignore[misc]
+
+    def collect(self) -> Iterator[Metric]:
+        """A scrape reaches one replica at a time, so each has series of its own."""
+        for family in self._registry.collect():
+            family.samples = [s._replace(labels=s.labels | self._labels) for s in family.samples]
+            yield family
 
     def count_response(self, path: str, status: int) -> None:
         self._responses.labels(path if path in self.paths else "other", status).inc()

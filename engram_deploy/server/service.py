@@ -45,7 +45,7 @@ class Service:
         self._model, self._settings, self._texts = model, settings, TokenTexts(model)
         self._capacity = model.rows_at_once + settings.max_queue
         self._created, self._broken = int(time.time()), False
-        self.metrics = Metrics()
+        self.metrics = Metrics(settings.replica)
         self.metrics.watch_queue(self._occupancy)
         self._batcher = Batcher(model, self.metrics)
 
@@ -82,7 +82,7 @@ class Service:
         return json_response({"status": "ok"})
 
     async def report(self) -> Response:
-        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(self.metrics), media_type=CONTENT_TYPE_LATEST)
 
     def failed(self, error: Exception) -> ApiError:
         self._broken |= isinstance(error, BundleError)

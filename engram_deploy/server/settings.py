@@ -31,6 +31,7 @@ class ServerSettings:
     max_queue: int = 256
     prefix_cache_mb: int = 1024
     grace_seconds: int = 300  # for running requests, after SIGTERM
+    replica: str | None = None  # which of several this is
 
     def __post_init__(self) -> None:
         key = self.api_key

@@ -53,7 +53,8 @@ def test_two_replicas_serve_and_survive_a_death():
             """Either replica may answer, and only one has had a request."""
             report = served.call("/metrics", headers={"Authorization": f"Bearer {KEY}"})[1]
             names = "generated_tokens_total", "requests_running", "requests_waiting"
-            tokens, *rows = (float(re.search(f"\nengram_{n} (.*)", report)[1]) for n in names)
+            lines = (re.search(rf'\nengram_{n}{{replica="\w+"}} (.*)', report) for n in names)
+            tokens, *rows = (float(line[1]) for line in lines)
             assert tokens < 40 * ROWS
             return tokens and not any(rows)
 
