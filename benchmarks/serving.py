@@ -20,7 +20,7 @@ from engram_deploy.genomics.embedding import pooled_output
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 _PROMPT_TOKENS, _NEW_TOKENS, _CHUNK = 32, 128, 256
-_GREEDY = {"temperature": 0, "ignore_eos": True}
+_UNTIL_STREAMING_SECONDS = 3
 
 
 def serving(run: Run) -> None:
@@ -31,7 +31,7 @@ def serving(run: Run) -> None:
                 rates = _generation(run, model, server, clients, rng)
                 rows += [(f"{label}, {clients} at once, {how}", *own) for how, own in rates.items()]
             if source == SMOL:
-                sharing = _sharing(run, model, server, rng)
+                sharing = _sharing(run, model, rng)
     with run.load(MINI_LM) as model, ours(model.bundle.path, run.threads) as server:
         for clients in 1, 16:
             rates = _embedding(run, model, server, clients, rng)
@@ -58,6 +58,10 @@ def _prompt(model: ed.Model, rng: random.Random, length: int) -> list[int]:
     return model.encode(passage(rng, length))[:length]
 
 
+def _body(prompt: list[int], count: int = _NEW_TOKENS) -> dict[str, Any]:
+    return {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
+
+
 def _compared(samples: list[tuple[float, float]]) -> tuple[Rate, Rate]:
     """The first round only warms up."""
     direct, served = (Rate.of(list(column)) for column in zip(*samples[1:], strict=True))
@@ -67,15 +71,12 @@ def _compared(samples: list[tuple[float, float]]) -> tuple[Rate, Rate]:
 def _generation(
     run: Run, model: ed.Model, server: Server, clients: int, rng: random.Random
 ) -> dict[str, tuple[Rate, Rate]]:
-    def body(prompt: list[int]) -> dict[str, Any]:
-        return _GREEDY | {"prompt": prompt, "max_tokens": _NEW_TOKENS}
-
     def generate(prompts: list[list[int]]) -> list[list[int]]:
         return model.generate(prompts, _NEW_TOKENS, stop_ids=[])
 
     asks = {
-        "streamed": lambda prompt: server.stream(COMPLETIONS, body(prompt)).text,
-        "whole": lambda prompt: server.call(COMPLETIONS, body(prompt))["choices"][0]["text"],
+        "streamed": lambda prompt: server.stream(COMPLETIONS, _body(prompt)).text,
+        "whole": lambda prompt: server.call(COMPLETIONS, _body(prompt))["choices"][0]["text"],
     }
     samples: dict[str, list[tuple[float, float]]] = {how: [] for how in asks}
     for _ in range(run.rounds + 1):
@@ -114,22 +115,21 @@ def _embedding(
     return {how: _compared(own) for how, own in samples.items()}
 
 
-def _sharing(run: Run, model: ed.Model, server: Server, rng: random.Random) -> str:
-    def first_token(prompt: list[int]) -> float:
-        return _timed(server.call, COMPLETIONS, _GREEDY | {"prompt": prompt, "max_tokens": 1})[0]
+def _sharing(run: Run, model: ed.Model, rng: random.Random) -> str:
+    """Each round has a new server, whose cache has yet to grow and to touch its memory."""
 
     cold, warm, stalls, chunks = [], [], [], []
     for _ in range(run.rounds):
         prefix, long = _prompt(model, rng, 1000), _prompt(model, rng, 2000)
-        cold.append(first_token(prefix + _prompt(model, rng, 20)))
-        warm.append(first_token(prefix + _prompt(model, rng, 20)))
-        with ThreadPoolExecutor(4) as pool:
-            bodies = [
-                _GREEDY | {"prompt": _prompt(model, rng, 8), "max_tokens": 96} for _ in range(4)
-            ]
-            streams = [pool.submit(server.stream, COMPLETIONS, body) for body in bodies]
-            first_token(long)
-        stalls.append(max(np.diff(stream.result().times[1:]).max() for stream in streams))
+        with ours(model.bundle.path, run.threads) as server, ThreadPoolExecutor(8) as pool:
+            bodies = [_body(_prompt(model, rng, 100), _NEW_TOKENS) for _ in range(8)]
+            streams = [pool.submit(server.stream, COMPLETIONS, own) for own in bodies]
+            time.sleep(_UNTIL_STREAMING_SECONDS)
+            server.call(COMPLETIONS, _body(long, 1))
+            stalls.append(max(np.diff(stream.result().times[1:]).max() for stream in streams))
+            for times in cold, warm:
+                asked = _body(prefix + _prompt(model, rng, 20), 1)
+                times.append(_timed(server.call, COMPLETIONS, asked)[0])
         with model.batch(1, len(long)) as batch:  # its dearest chunk is the last whole one
             end = len(long) // _CHUNK * _CHUNK
             batch.feed([long[: end - _CHUNK]])
@@ -138,6 +138,7 @@ def _sharing(run: Run, model: ed.Model, server: Server, rng: random.Random) -> s
     return (
         f"With 1,000 of 1,020 tokens cached, SmolLM2's first token comes "
         f"{Rate.of(cold).over(Rate.of(warm))} times as soon: in {median(warm):.3f} s, not "
-        f"{median(cold):.2f} s. While a prompt of 2,000 tokens goes in, four streams pause for at "
-        f"most {median(stalls):.2f} s, and one chunk alone takes {median(chunks):.2f} s."
+        f"{median(cold):.2f} s. While a prompt of 2,000 tokens goes in, the longest pause of eight "
+        f"streams is {median(stalls):.2f} s, or {Rate.of(stalls).over(Rate.of(chunks))} times what "
+        "its dearest chunk takes alone."
     )

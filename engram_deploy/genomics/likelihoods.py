@@ -9,6 +9,7 @@ from engram_deploy.genomics.batches import BATCH_LOGITS, Row, groups, run_rows
 from engram_deploy.genomics.runners import Runner, mapped
 from engram_deploy.genomics.windows import Window, framed
 from engram_deploy.runtimes import Batch, Model
+from engram_deploy.runtimes.decoding.logprobs import log_probabilities
 
 _CACHED_TOKENS = 8192  # bounds a batch's state; a single window may be longer
 _MASKED_TOKENS = 1 << 18  # bounds the masked copies of a window that are held at once
@@ -68,7 +69,7 @@ def _given_the_others(
     ids, positions = task
     for index, logits in run_rows(model, [masked(model, ids, p) for p in positions], LOGITS):
         position = positions[index]
-        yield position, float(_log_probabilities(logits, ids[[position]])[0])
+        yield position, float(log_probabilities(logits, ids[[position], None])[0, 0])
 
 
 def masked(model: Model, ids: np.ndarray, position: int) -> Row:
@@ -117,11 +118,5 @@ def _after_the_first(batch: Batch, rows: list[np.ndarray], vocab_size: int) -> l
     for start in range(0, max(map(len, values)), step):
         part = slice(start, start + step)
         for row, logits in enumerate(batch.feed_all([ids[:-1][part] for ids in rows])):
-            values[row][part] = _log_probabilities(logits, rows[row][1:][part])
+            values[row][part] = log_probabilities(logits, rows[row][1:][part, None])[:, 0]
     return values
-
-
-def _log_probabilities(logits: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """Of one id at each of `[T, vocab]` logits, which it overwrites."""
-    logits -= logits.max(-1, keepdims=True)
-    return logits[np.arange(len(ids)), ids] - np.log(np.exp(logits).sum(-1, dtype=np.float64))

@@ -1,6 +1,7 @@
 """One HTTP request's choices on the scheduler, read from the event loop."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -17,6 +18,8 @@ from engram_deploy.server.settings import MAX_VALUES
 
 # An exact count would let a client work out another's prompt, by guessing one token at a time.
 _CACHED_MULTIPLE = 16
+# A write for each token would take half of a small model's speed, so a stream has this many at most.
+_WRITES_A_SECOND = 50
 
 
 @dataclass
@@ -68,7 +71,8 @@ class Generation:
         self, choices: list[Choice], body: GenerationBody, metrics: Metrics, arrival: float
     ) -> None:
         self.choices, self._metrics, self._arrival = choices, metrics, arrival
-        self._streamed, self._n = body.stream, body.n
+        self._n, self._pause = body.n, 1 / _WRITES_A_SECOND if body.stream else math.inf
+        self._due = 0.0  # when the next tokens are worth waking the loop for
         self._loop, self._woken, self._rung = asyncio.get_running_loop(), asyncio.Event(), False
         for choice in choices:
             choice.request.watch(partial(self._ring, choice))
@@ -81,6 +85,7 @@ class Generation:
             self._rung = False
             taken = [(choice, self._take(choice)) for choice in unfinished]
             if updates := [(c, pieces) for c, pieces in taken if pieces or c.finish_reason]:
+                self._due = time.monotonic() + self._pause
                 yield updates
 
     def usage(self) -> dict[str, Any]:
@@ -102,7 +107,8 @@ class Generation:
 
     def _ring(self, choice: Choice) -> None:
         """On the scheduler's thread. Waking the loop takes time from the model, so it is rare."""
-        if not self._rung and (self._streamed or choice.begun_at is None or choice.request.done):
+        is_urgent = choice.begun_at is None or choice.request.done
+        if not self._rung and (is_urgent or time.monotonic() >= self._due):
             self._rung = True
             with suppress(RuntimeError):  # the server has stopped
                 self._loop.call_soon_threadsafe(self._woken.set)

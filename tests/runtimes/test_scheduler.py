@@ -137,7 +137,8 @@ def test_a_long_prompt_joins_the_batch_a_chunk_at_a_time(long, steps):
         second = model.submit(random_ids(1000), 3, speculate=False)
         gate.opened.set()
         assert len(first.result().ids) == 12 and len(second.result().ids) == 3
-    assert steps[:10] == [[1], [256], [1], [256], [1], [256], [1], [232], [1, 1], [1, 1]]
+    # The second step follows the move to a larger cache.
+    assert steps[:11] == [[1], [1], [256], [1], [256], [1], [256], [1], [232], [1, 1], [1, 1]]
 
 
 def test_prefixes_are_reused_across_calls_and_conversations(fresh, exported):

@@ -17,6 +17,8 @@ def session_options(threads: int | None) -> ort.SessionOptions:
     options.log_severity_level = 4  # every failure is also raised, and is reported from there
     # A TensorRT graph's quantised constants are then expanded once, and not at every step.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
+    # An idle thread would spin far longer, on a core that a server's other threads need.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "250")
     return options
 
 

@@ -13,17 +13,21 @@ class TokenScore(NamedTuple):
     top: tuple[tuple[int, float], ...] = ()  # the likeliest ids at its position, in order
 
 
+def log_probabilities(logits: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Of `[T, count]` ids, under `[T, vocab]` logits."""
+    shifted = logits - logits.max(-1, keepdims=True)
+    chosen = shifted[np.arange(len(ids))[:, None], ids]
+    return chosen - np.log(np.exp(shifted, out=shifted).sum(-1, np.float64, keepdims=True))
+
+
 def token_scores(logits: np.ndarray, ids: Sequence[int], top_count: int) -> list[TokenScore]:
     """Of one id at each of `[T, vocab]` logits. An id that is among the top has one value."""
-    rows, peaks = np.arange(len(ids))[:, None], logits.max(-1, keepdims=True)
-    weights = logits - peaks
-    log_totals = peaks + np.log(np.exp(weights, out=weights).sum(-1, np.float64, keepdims=True))
     if top_count > 1:
         top = logits.argpartition(-top_count)[:, -top_count:]
-        top = top[rows, np.lexsort((top, -logits[rows, top]))]
+        top = np.take_along_axis(top, np.lexsort((top, -np.take_along_axis(logits, top, 1))), 1)
     else:
         top = logits.argmax(-1, keepdims=True)[:, :top_count]
-    values = (logits[rows, np.column_stack([ids, top])] - log_totals).tolist()
+    values = log_probabilities(logits, np.column_stack([ids, top])).tolist()
     return [
         TokenScore(own, tuple(zip(best, others, strict=True)))
         for (own, *others), best in zip(values, top.tolist(), strict=True)

@@ -15,6 +15,7 @@ from engram_deploy.runtimes.decoding.request import Sequence
 
 _SMALLEST_CAPACITY = 256
 _WORTH_A_COPY = 16  # tokens; fewer are quicker to compute again
+_COPIES_A_TOKEN = 32  # copying this many tokens to new pages takes as long as computing one
 _REMEMBERED_CALLS = 16  # the cache shrinks once this many in a row have needed a quarter of it
 
 
@@ -174,7 +175,7 @@ class RowPool:
         """Copies `row` over the stalest spare one, before all but `staying` tokens are lost."""
         length = min(len(self.cache.histories[row]), self._rows[row].reusable)
         spare = [other for other in range(self.used, len(self._rows)) if other not in (row, avoid)]
-        if spare and length >= staying + _WORTH_A_COPY:
+        if spare and length >= staying + max(_WORTH_A_COPY, length // _COPIES_A_TOKEN):
             stalest = min(spare, key=lambda other: self._rows[other].used_at)
             if self._rows[stalest].used_at < self._rows[row].used_at:
                 self._copy(stalest, row, length)

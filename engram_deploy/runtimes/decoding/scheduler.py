@@ -138,6 +138,7 @@ class Scheduler:
         tokens: list[list[int]] = []
         streaming = any(s.begun and not s.group for s in self._running)
         budget = chunk if streaming else self._limits.step_tokens
+        before = self._pool.cache if streaming else None
         while budget > 0 and (len(tokens) < len(self._running) or self._admit()):
             pending = self._pending(len(tokens), chunk + 1)
             taken = pending[:chunk] if len(pending) > 1 else []
@@ -147,6 +148,8 @@ class Scheduler:
                 break
             tokens.append(taken)
             budget -= len(taken)
+        if streaming and self._pool.cache is not before:
+            return True  # moving to a larger cache has held up the streams enough for one step
         # Only the rows that score their prompts pay for the logits at every position.
         scored = [ids if s.unscored else [] for ids, s in zip(tokens, self._running, strict=False)]
         plain = [[] if other else ids for ids, other in zip(tokens, scored, strict=True)]
