@@ -118,7 +118,7 @@ def _embedding(
 def _sharing(run: Run, model: ed.Model, rng: random.Random) -> str:
     """Each round has a new server, whose cache has yet to grow and to touch its memory."""
 
-    cold, warm, stalls, chunks = [], [], [], []
+    cold, warm, stalls, chunks = (list[float]() for _ in range(4))
     for _ in range(run.rounds):
         prefix, long = _prompt(model, rng, 1000), _prompt(model, rng, 2000)
         with ours(model.bundle.path, run.threads) as server, ThreadPoolExecutor(8) as pool:

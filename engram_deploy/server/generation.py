@@ -1,7 +1,6 @@
 """One HTTP request's choices on the scheduler, read from the event loop."""
 
 import asyncio
-import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -18,8 +17,9 @@ from engram_deploy.server.settings import MAX_VALUES
 
 # An exact count would let a client work out another's prompt, by guessing one token at a time.
 _CACHED_MULTIPLE = 16
-# A write for each token would take half of a small model's speed, so a stream has this many at most.
-_WRITES_A_SECOND = 50
+# Each chunk takes time from the model, so a stream's tokens are gathered between its writes: for
+# this long for each running row, within these bounds.
+_PAUSE_A_ROW, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.008, 0.02, 0.125
 
 
 @dataclass
@@ -68,11 +68,16 @@ class Generation:
     """The scheduler never waits for a reader: a slow one gets several tokens at a time."""
 
     def __init__(
-        self, choices: list[Choice], body: GenerationBody, metrics: Metrics, arrival: float
+        self,
+        model: Model,
+        choices: list[Choice],
+        body: GenerationBody,
+        metrics: Metrics,
+        arrival: float,
     ) -> None:
         self.choices, self._metrics, self._arrival = choices, metrics, arrival
-        self._n, self._pause = body.n, 1 / _WRITES_A_SECOND if body.stream else math.inf
-        self._due = 0.0  # when the next tokens are worth waking the loop for
+        self._model, self._n = model, body.n
+        self._paused = not body.stream  # only a choice's first token and its end wake the loop
         self._loop, self._woken, self._rung = asyncio.get_running_loop(), asyncio.Event(), False
         for choice in choices:
             choice.request.watch(partial(self._ring, choice))
@@ -85,7 +90,8 @@ class Generation:
             self._rung = False
             taken = [(choice, self._take(choice)) for choice in unfinished]
             if updates := [(c, pieces) for c, pieces in taken if pieces or c.finish_reason]:
-                self._due = time.monotonic() + self._pause
+                if not self._paused:
+                    self._pause()
                 yield updates
 
     def usage(self) -> dict[str, Any]:
@@ -105,10 +111,18 @@ class Generation:
             choice.request.cancel()
             self._metrics.generated_tokens.inc(len(choice.request.pieces(choice.read)))
 
+    def _pause(self) -> None:
+        def resume() -> None:
+            self._paused = False
+            self._woken.set()
+
+        seconds, self._paused = _PAUSE_A_ROW * self._model.occupancy()[0], True
+        self._loop.call_later(min(max(seconds, _SHORTEST_PAUSE), _LONGEST_PAUSE), resume)
+
     def _ring(self, choice: Choice) -> None:
         """On the scheduler's thread. Waking the loop takes time from the model, so it is rare."""
         is_urgent = choice.begun_at is None or choice.request.done
-        if not self._rung and (is_urgent or time.monotonic() >= self._due):
+        if not self._rung and (is_urgent or not self._paused):
             self._rung = True
             with suppress(RuntimeError):  # the server has stopped
                 self._loop.call_soon_threadsafe(self._woken.set)

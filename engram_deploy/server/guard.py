@@ -62,6 +62,9 @@ class Guard:
                 await self._answer(scope, receive, send_in_time)
         except ClientDisconnect:
             status = CLIENT_LEFT
+        except asyncio.CancelledError:  # the server can wait no longer, and would log a traceback
+            if not started:
+                await ApiError(503, "The server is stopping.").response()(scope, receive, send)
         except Exception as error:
             status = (failure := self._failed(error)).status
             if not started:

@@ -4,6 +4,8 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import TypeVar
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
@@ -16,6 +18,7 @@ from engram_deploy.server.schemas import GenerationBody
 
 # The second keeps nginx from holding tokens back.
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+Written = TypeVar("Written")
 
 
 def json_response(content: Json) -> Response:
@@ -46,20 +49,17 @@ class Reply:
             usage = self._generation.usage()
             return json_response(self._head | {"choices": choices, "usage": usage})
 
-        # Log-probabilities can take long enough to write that other streams would stall.
-        return write() if self._body.top_count is None else await asyncio.to_thread(write)
+        return await self._written(write)
 
     async def streamed(self, failed: Callable[[Exception], ApiError]) -> Response:
         """The headers wait for the first token, so that an early failure has its own status."""
         updates = self._generation.updates()
-        first = await anext(updates)
+        first = await self._written(partial(self._events, await anext(updates)))
 
         async def events() -> AsyncIterator[bytes]:
             try:
                 openings = filter(None, (writer.opening() for writer in self._writers))
-                yield b"".join(self._chunk([part], False) for part in openings) + self._events(
-                    first
-                )
+                yield b"".join(self._chunk([part], False) for part in openings) + first
                 async for later in updates:
                     if written := self._events(later):
                         yield written
@@ -70,6 +70,10 @@ class Reply:
             yield last + _event(b"[DONE]")
 
         return StreamingResponse(events(), media_type="text/event-stream", headers=_STREAM_HEADERS)
+
+    async def _written(self, write: Callable[[], Written]) -> Written:
+        """A prompt's log-probabilities can take long enough that other streams would stall."""
+        return write() if self._body.top_count is None else await asyncio.to_thread(write)
 
     def _events(self, updates: list[Update]) -> bytes:
         options = self._body.stream_options

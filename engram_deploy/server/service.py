@@ -103,7 +103,7 @@ class Service:
         body, prompts = await self._read(request, kind, read)
         self._check_room(len(prompts) * body.n)
         choices = submit(self._model, body, prompts, param)
-        generation = Generation(choices, body, self.metrics, arrival)
+        generation = Generation(self._model, choices, body, self.metrics, arrival)
         request.state.cleanup.callback(generation.close)
         writers = [writer(choice, body, self._texts) for choice in choices]
         reply = Reply(generation, writers, body, self._settings.name)
