@@ -81,6 +81,7 @@ def test_any_arrivals_cancels_and_shared_prefixes(served):
         ({"top_k": 50, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.3}, False),
         ({"top_p": 0.9, "seed": 1}, True),
         ({"logit_bias": {5: 3}}, True),
+        ({"top_logprobs": 3}, True),
     ],
 )
 def test_all_logits_are_fetched_only_for_a_setting_that_needs_them(

@@ -118,6 +118,7 @@ def test_candidates_give_what_all_the_logits_give(pair, options):
         ({"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.3, "logprobs": True}, False),
         ({"logit_bias": {3: -5}, "min_new_tokens": 5, "stop_ids": [1]}, False),
         ({"top_p": 0.9}, True),
+        ({"top_logprobs": 2}, True),
         ({"logit_bias": {3: 1}}, True),
         ({"logit_bias": dict.fromkeys(range(1030), -99)}, True),
     ],
