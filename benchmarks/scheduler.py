@@ -1,4 +1,4 @@
-"""What the scheduler and the sampler add to the model's steps, and what a cached prefix saves."""
+"""What the scheduler and the sampler add to the model's steps."""
 
 import time
 from collections.abc import Callable
@@ -32,20 +32,6 @@ def scheduler(run: Run) -> None:
         rows.append((label, bare, *(rate.over(bare) for rate in others)))
     header = ["", "Bare `feed`, tokens a second", "`generate`", "`submit`, a thread for each row"]
     run.table(f"As a share of bare `feed`, over {rounds} rounds for `music`:", header, rows)
-
-    rng = np.random.default_rng(0)
-    prefix: list[int] = []
-
-    def first_token(new_prefix: bool) -> None:
-        if new_prefix:
-            prefix[:] = rng.integers(smol.vocab_size, size=1000).tolist()
-        smol.submit([*prefix, *rng.integers(smol.vocab_size, size=20).tolist()], 1).result()
-
-    cold, warm = _rates([lambda: first_token(True), lambda: first_token(False)], 1, run.rounds)
-    run.say(
-        f"With 1,000 of a prompt's 1,020 tokens cached, SmolLM2-135M's first token comes "
-        f"{warm.over(cold)} times as soon: in {1 / warm.median:.3f} s, not {1 / cold.median:.2f} s."
-    )
 
 
 def _jobs(model: ed.Model, rows: int, options: dict[str, Any]) -> list[Job]:
