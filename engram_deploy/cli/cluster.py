@@ -1,6 +1,5 @@
 """The options that spread a command over Ray, and the model that a job gets from them."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -26,19 +25,23 @@ RayAddressOption = Annotated[
 ]
 
 
+def check_ray_address(replicas: int | None, ray_address: str | None) -> None:
+    if replicas is None and ray_address is not None:
+        raise InputError("--ray-address needs --replicas.")
+
+
 def open_runner(
-    bundle: str | Path,
+    bundle: str,
     backend: BackendName,
     threads: int | None,
     device: int,
     replicas: int | None,
     ray_address: str | None,
 ) -> "Model | Replicas":
+    check_ray_address(replicas, ray_address)
     if replicas is None:
         from engram_deploy.runtimes import load
 
-        if ray_address is not None:
-            raise InputError("--ray-address needs --replicas.")
         return load(bundle, backend, threads, device)
 
     from engram_deploy.cluster.placement import check_options

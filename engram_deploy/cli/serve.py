@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from engram_deploy.cli.cluster import RayAddressOption, ReplicasOption
+from engram_deploy.cli.cluster import RayAddressOption, ReplicasOption, check_ray_address
 from engram_deploy.cli.shared import BackendOption, BundleArgument, DeviceOption, ThreadsOption
 from engram_deploy.errors import InputError, pip_install
 from engram_deploy.server.settings import API_KEY_VARIABLE, ServerSettings
@@ -71,8 +71,7 @@ def serve(
         prefix_cache_mb=prefix_cache_mb,
         grace_seconds=grace,
     )
-    if replicas is None and ray_address is not None:
-        raise InputError("--ray-address needs --replicas.")
+    check_ray_address(replicas, ray_address)
     try:
         from engram_deploy.server import process
     except ModuleNotFoundError as error:
