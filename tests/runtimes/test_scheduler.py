@@ -217,6 +217,9 @@ def test_where_rounding_depends_on_the_step_a_repeat_is_still_the_same(long, tmp
     model, prompt = ed.load(tmp_path / "b", "cpu"), random_ids(600)
     first, second = (model.submit(prompt, 20, logprobs=True).result() for _ in range(2))
     assert (second.cached_tokens, second.logprobs) == (512, first.logprobs)
+    first, second = model.submit_all([prompt] * 2, 0, prompt_logprobs=True)
+    assert [first.result().cached_tokens, second.result().cached_tokens] == [0, 512]
+    assert first.prompt_pieces() == second.prompt_pieces()
 
 
 def test_memory_follows_use(long, allocations, monkeypatch):

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -67,7 +67,8 @@ def wait_until(condition):
 @contextmanager
 def serving(bundle, **options):
     settings = ServerSettings(str(bundle), NAME, port=0, backend="cpu", threads=1, **options)
-    with listening_socket(settings) as listener, load_served(settings) as model:
+    local = replace(settings, host="127.0.0.1")  # whatever address the app is told that it has
+    with listening_socket(local) as listener, load_served(settings) as model:
         server = make_server(model, settings)
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         served = Served(listener.getsockname()[1], settings.api_key)

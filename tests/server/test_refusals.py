@@ -127,6 +127,13 @@ def test_statuses(served, path, body, headers, status):
     assert found == status and (status == 200 or answer["error"]["message"])
 
 
+def test_another_address_takes_any_host_but_needs_its_key(chatty):
+    with serving(chatty.bundle, host="0.0.0.0", api_key="sesame") as served:
+        host, key = {"Host": "example.invalid"}, {"Authorization": "Bearer sesame"}
+        calls = host | key, host, host | key | {"Origin": "http://other.invalid"}
+        assert [served.call(COMPLETE, SOUND[COMPLETE], own)[0] for own in calls] == [200, 401, 403]
+
+
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_row(chatty, turnstile):
     with serving(chatty.bundle, max_batch=2, max_queue=1) as served:
 
