@@ -19,7 +19,7 @@ from engram_deploy.genomics.batches import Row, run_rows
 from engram_deploy.genomics.embedding import pooled_output
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
-_PROMPT_TOKENS, _NEW_TOKENS, _CHUNK = 32, 128, 256
+_PROMPT_TOKENS, _NEW_TOKENS = 32, 128
 _UNTIL_STREAMING_SECONDS = 3
 
 
@@ -117,7 +117,7 @@ def _embedding(
 
 def _sharing(run: Run, model: ed.Model, rng: random.Random) -> str:
     """Each round has a new server, whose cache has yet to grow and to touch its memory."""
-
+    chunk = model.limits.max_chunk
     cold, warm, stalls, chunks = (list[float]() for _ in range(4))
     for _ in range(run.rounds):
         prefix, long = _prompt(model, rng, 1000), _prompt(model, rng, 2000)
@@ -131,9 +131,9 @@ def _sharing(run: Run, model: ed.Model, rng: random.Random) -> str:
                 asked = _body(prefix + _prompt(model, rng, 20), 1)
                 times.append(_timed(server.call, COMPLETIONS, asked)[0])
         with model.batch(1, len(long)) as batch:  # its dearest chunk is the last whole one
-            end = len(long) // _CHUNK * _CHUNK
-            batch.feed([long[: end - _CHUNK]])
-            chunks.append(_timed(batch.feed, [long[end - _CHUNK : end]])[0])
+            end = len(long) // chunk * chunk
+            batch.feed([long[: end - chunk]])
+            chunks.append(_timed(batch.feed, [long[end - chunk : end]])[0])
     median = statistics.median
     return (
         f"With 1,000 of 1,020 tokens cached, SmolLM2's first token comes "

@@ -10,6 +10,7 @@ from fastapi import Response
 from engram_deploy.errors import BackendError, BundleError, InputError, OutOfMemoryError
 from engram_deploy.progress import escape_controls
 
+FILES_CHANGED = "The model's files have changed. The server must be restarted."
 _LOG = logging.getLogger("engram_deploy")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -44,7 +45,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, BackendError | BundleError):
         _LOG.error("%s", escape_controls(str(error)))
         if isinstance(error, BundleError):  # its message names the server's files
-            return ApiError(500, "The model's files have changed. The server must be restarted.")
+            return ApiError(500, FILES_CHANGED)
         return ApiError(503 if isinstance(error, OutOfMemoryError) else 500, str(error))
     frames = "".join(traceback.format_tb(error.__traceback__))
     _LOG.error("A bug in engram-deploy raised %s:\n%s", type(error).__name__, frames)

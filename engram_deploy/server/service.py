@@ -19,7 +19,7 @@ from engram_deploy.server.choices import (
     TokenTexts,
 )
 from engram_deploy.server.encoding import Work, embedding_work, prediction_work
-from engram_deploy.server.failures import ApiError, as_api_error, busy
+from engram_deploy.server.failures import FILES_CHANGED, ApiError, as_api_error, busy
 from engram_deploy.server.generation import Generation, submit
 from engram_deploy.server.metrics import Metrics
 from engram_deploy.server.prompts import Prompt, read_chat, read_prompts
@@ -78,7 +78,7 @@ class Service:
 
     async def health(self) -> Response:
         if self._broken:
-            raise ApiError(503, "The model's files have changed. The server must be restarted.")
+            raise ApiError(503, FILES_CHANGED)
         return json_response({"status": "ok"})
 
     async def report(self) -> Response:
