@@ -17,7 +17,9 @@ from engram_deploy.bundle.ports import (
     LOGIT_POSITIONS,
     LOGITS,
     OUTPUT_POSITIONS,
+    ROW_LENGTHS,
     TABLE_ROWS,
+    UNMASKED,
     ElementType,
     Port,
     Ports,
@@ -35,7 +37,7 @@ from engram_deploy.options import (
 )
 
 FORMAT: Final = "engram-deploy"
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 DIGEST_FIELD = "digest"  # of the manifest's other fields, from format 3 on
 MAX_LENGTH = 1 << 20
 _CAPACITY_MULTIPLE = 64  # keeps every row of the state on a 256-byte boundary, as TensorRT needs
@@ -252,6 +254,10 @@ class Encoder(Frozen):
     picked: tuple[str, ...] = ()  # the outputs that are computed only at the asked positions
     matrices: dict[str, StoredAs] = Field(default_factory=dict)  # by name in the module
     engram: EngramSpec | None = None  # of all its layers, if their tables are on the host
+    takes_lengths: tuple[FileName, ...] = ()  # the graphs that are told each row's length
+    # In a step up to this wide, export found that a padded row gets just what it gets alone.
+    padded_length: NonNegativeInt = 0
+    replays: bool = False  # CUDA's graph neither waits for the host nor copies from it
 
     states: ClassVar[tuple[StateSpec, ...]] = ()
     capacity: ClassVar[int | None] = None
@@ -266,6 +272,12 @@ class Encoder(Frozen):
         """Whether the logits can be left out while another output is computed."""
         return LOGITS in self.picked and len(self.outputs) > 1
 
+    @property
+    def mask(self) -> EncoderInput | None:
+        """The input that tells real tokens from padding."""
+        masks = (port for port in self.inputs if port.name in ("attention_mask", "mask"))
+        return next((port for port in masks if len(port.shape) == 2), None)
+
     def output(self, name: str) -> Port | None:
         return next((port for port in self.outputs if port.name == name), None)
 
@@ -274,6 +286,10 @@ class Encoder(Frozen):
         if engram := self.engram:
             width = len(engram.layers) * engram.heads * engram.d_mem
             inputs.append(Port(name=TABLE_ROWS, dtype="float32", shape=("batch", "length", width)))
+        if graph in self.takes_lengths:
+            inputs.append(Port(name=ROW_LENGTHS, dtype="int32", shape=("rows",)))
+            if graph == CUDA_GRAPH_FILE:
+                inputs.append(Port(name=UNMASKED, dtype="int32", shape=("unmasked",)))
         counts = dict.fromkeys(self.picked, "wanted")
         if self.picked:
             inputs.append(Port(name=OUTPUT_POSITIONS, dtype="int64", shape=("wanted",)))

@@ -17,7 +17,6 @@ from engram_deploy.parity.references import RECORDING, Outputs
 if TYPE_CHECKING:
     from torch import nn
 
-_MASKS = ("attention_mask", "mask")
 _SHAPES = ((1, 1), (1, 2), (2, 5), (1, 9), (3, 26), (2, 64))
 _PADDED_LENGTH = 150  # so that some padding is out of a usual window's reach of all real tokens
 _PICKED_LENGTH = 301  # longer than two usual windows, so that tokens are left out
@@ -37,17 +36,13 @@ def flattened(ports: Iterable[Port], case: Case, outputs: Mapping[str, np.ndarra
     return flat
 
 
-def _mask(encoder: Encoder) -> EncoderInput | None:
-    return next((i for i in encoder.inputs if i.name in _MASKS and len(i.shape) == 2), None)
-
-
 def _real_token(mask: EncoderInput) -> int:
     """What marks a real token: 1, except in modules whose masks mark the padding."""
     return int(mask.example_range[1] > 0) if mask.default is None else mask.default
 
 
 def _case(name: str, encoder: Encoder, inputs: Outputs) -> Case:
-    ids, mask = inputs[encoder.inputs[0].name], _mask(encoder)
+    ids, mask = inputs[encoder.inputs[0].name], encoder.mask
     kept = np.ones(ids.shape, bool)
     if mask and mask.name in inputs:
         kept = inputs[mask.name] == _real_token(mask)
@@ -84,7 +79,7 @@ class ModuleReference:
                 cases.append(
                     replace(whole, name=f"only the {name} position", kept=kept, asked=asked)
                 )
-        if (mask := _mask(self._encoder)) and (length := min(_PADDED_LENGTH, extent.length)) > 1:
+        if (mask := self._encoder.mask) and (length := min(_PADDED_LENGTH, extent.length)) > 1:
             real = np.arange(length) < np.c_[[length // 2, length, 1]][: extent.rows]
             for name, marks in ("right padding", real), ("left padding", real[:, ::-1]):
                 values = (marks == _real_token(mask)).astype(mask.dtype)
@@ -138,7 +133,7 @@ class ModuleReference:
         return module_cost(self._module, length, sum(map(math.prod, sizes)))
 
     def _draw(self, rows: int, length: int) -> Outputs:
-        inputs, mask = {}, _mask(self._encoder)
+        inputs, mask = {}, self._encoder.mask
         for spec in self._encoder.inputs:
             shape = spec.sized(batch=rows, length=length)
             low, high = (0, spec.limit - 1) if spec.limit else spec.example_range

@@ -9,7 +9,14 @@ import numpy as np
 from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.host_tables import open_host_tables
 from engram_deploy.bundle.manifest import Encoder, EncoderInput
-from engram_deploy.bundle.ports import LOGIT_POSITIONS, LOGITS, OUTPUT_POSITIONS, TABLE_ROWS
+from engram_deploy.bundle.ports import (
+    LOGIT_POSITIONS,
+    LOGITS,
+    OUTPUT_POSITIONS,
+    ROW_LENGTHS,
+    TABLE_ROWS,
+    UNMASKED,
+)
 from engram_deploy.errors import InputError, listing
 from engram_deploy.runtimes.backends.base import Backend, Buffer, Shape
 from engram_deploy.runtimes.decoding.cache import overflow_error
@@ -32,6 +39,7 @@ class EncoderRuntime:
         inputs: Mapping[str, Rows],
         wanted: Collection[str],
         positions: range | None = None,
+        lengths: np.ndarray | None = None,
     ) -> dict[str, np.ndarray]:
         """One call at the inputs' own shape. Padding or cutting them could change the result."""
         known = [port.name for port in self._encoder.inputs]
@@ -52,6 +60,13 @@ class EncoderRuntime:
         arrays = {first.name: ids, OUTPUT_POSITIONS: np.array(asked)}
         arrays[LOGIT_POSITIONS] = np.arange(sizes["wanted_logits"])
         arrays |= {p.name: _checked(p, inputs.get(p.name), p.sized(**sizes)) for p in others}
+        sizes |= {"rows": rows, "unmasked": int(lengths is not None)}
+        arrays |= {
+            ROW_LENGTHS: np.array(length) if lengths is None else lengths,
+            UNMASKED: ids[0, 0],
+        }
+        if lengths is not None and (mask := self._encoder.mask) and mask.default is not None:
+            arrays[mask.name] = (np.arange(length) < lengths[:, None]) == mask.default
         ports = self._backend.ports
         reads = [Buffer(p.name, p.dtype, p.sized(**sizes)) for p in ports.inputs]
         writes = [

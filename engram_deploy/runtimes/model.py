@@ -48,6 +48,7 @@ def load(
     max_batch: int | None = None,
     prefix_cache_mb: int | None = None,
     share_weights: bool = False,
+    self_check: bool = True,
 ) -> "Model":
     """Opens a bundle for inference, after checking its files. It does not import torch.
 
@@ -63,6 +64,8 @@ def load(
             that start the same way. See docs/generating.md#the-scheduler.
         share_weights: On a CPU, keep one copy of the dense weights for all the processes that load
             this bundle with this option. See docs/running.md#several-processes.
+        self_check: Whether a GPU backend must first show that it runs this bundle correctly. A pass
+            is remembered. See docs/gpu.md#the-self-check.
 
     Returns:
         A `Model`. Close it, or use it in a `with` block, to free its memory.
@@ -433,6 +436,14 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def padded_outputs(
+        self, ids: np.ndarray, lengths: np.ndarray, positions: range | None = None
+    ) -> dict[str, np.ndarray]:
+        """For this package's use: an encoder's outputs for rows that are padded on the right."""
+        with self._running() as runtime:
+            assert isinstance(runtime, EncoderRuntime)
+            return runtime.outputs(ids, {}, runtime.output_names, positions, lengths)
 
     def open_batch(self, rows: int, max_length: int) -> Batch:
         """For this package's use: `batch` without its checks, for one pass over any model."""

@@ -220,6 +220,7 @@ def profiles(manifest: Manifest, max_batch: int, max_chunk: int) -> list[Profile
     prefill = shared | {"length": (1, usual, max_chunk), "wanted": (1, 1, max_chunk)}
     if manifest.model.kind == "encoder":
         prefill |= dict.fromkeys(["wanted", "wanted_logits"], prefill["length"])
+        prefill["rows"] = rows
     decode = shared | {"length": (1, 1, 1), "wanted": (1, 1, 1)}
     return [prefill, decode] if manifest.model.decodes else [prefill]
 
