@@ -134,7 +134,7 @@ def _try_tensorrt() -> str | None:
             f"TensorRT-RTX does not target {device}. Run `{pip_install('tensorrt')}`."
         )
     with device.current():
-        log.check(trt.Runtime(log.logger), "start its runtime")
+        log.start(trt.Runtime, "runtime")
     if library == "tensorrt-rtx" and device.capability == engines.TURING:
         return (
             "On Turing, TensorRT-RTX runs only fp16 bundles without --weights, and only engines "

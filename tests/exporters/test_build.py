@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+import subprocess
 
 import onnx_ir as ir
 import pytest
@@ -203,6 +204,22 @@ def test_refusals(cli, small, built, tmp_path):
     with (bundle / "model.onnx.data").open("rb+") as file:
         file.write(b"changed")
     assert "digest" in cli("build", bundle, "--library", "tensorrt-rtx").err
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_builder_that_cannot_start_is_a_backend_error(tmp_path, monkeypatch):
+    source = "void *createInferBuilder_INTERNAL(void) { return 0; }"  # as without a driver
+    command = ["cc", "-shared", "-xc", "-", "-o", tmp_path / "refusing.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    monkeypatch.setenv("LD_PRELOAD", str(tmp_path / "refusing.so"))
+    script = """
+import pytest
+from engram_deploy import BackendError
+from engram_deploy.exporters.engines.builder import compile_engine
+with pytest.raises(BackendError, match="could not start its builder"):
+    compile_engine(tensorrt, None, [], b"", False, bool)
+"""
+    run_with_tensorrt_bindings(script, tmp_path)
 
 
 def test_tensorrt_11_has_every_name_that_the_builder_uses(tmp_path):

@@ -242,6 +242,18 @@ def test_turing_needs_an_engine_of_its_own(served, monkeypatch):
         ed.build_engine(bundle, library="tensorrt-rtx")
 
 
+def test_a_runtime_that_cannot_start_gives_the_logged_reason(served):
+    def refuse(logger):
+        logger.log(served.trt.ILogger.ERROR, "The driver is too old.")
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+
+    bundle, served.trt.Runtime = served(), refuse
+    problem = "TensorRT could not start its runtime. The driver is too old."
+    with pytest.raises(ed.BackendError, match=problem):
+        ed.load(bundle, "tensorrt")
+    assert diagnose().backends["tensorrt"].problem == problem
+
+
 def test_the_kernel_launches(gpu):
     device = open_device(0)
     HashKernel(device).launch([256, 512, 768, 1024], [2, 3, 4, 5], 2048, device.stream)

@@ -38,7 +38,7 @@ def compile_engine(
     """Gives up soon after `interrupted` turns true. `turing` is for TensorRT-RTX alone."""
     log = log_for(trt)
     log.clear()
-    builder = log.check(trt.Builder(log.logger), "start its builder")
+    builder = log.start(trt.Builder, "builder")
     # Strongly typed: the graph alone decides each precision.
     flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     network = log.check(builder.create_network(flags), "create a network")

@@ -43,7 +43,7 @@ class TensorRtBackend:
         self._shared: dict[int, _Context] = {}  # by profile
         self._save_kernels: Callable[[], None] = lambda: None
         with deferring_signals(), device.current():
-            self._runtime = self._log.check(trt.Runtime(self._log.logger), "start its runtime")
+            self._runtime = self._log.start(trt.Runtime, "runtime")
             self._engine = self._load(bundle, record)
             # Steps never overlap, so every context can work in the same scratch memory.
             self._scratch: DeviceMemory | None = DeviceMemory(

@@ -1,11 +1,11 @@
-"""TensorRT reports failure as False or None, and gives the reason only to its logger."""
+"""TensorRT reports failure as False, None or a TypeError, and gives the reason only to its logger."""
 
 import functools
 import re
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -34,6 +34,13 @@ class Log:
 
     def clear(self) -> None:
         self.problems, self.kernels = [], []
+
+    def start(self, constructor: Callable[[Any], Result], what: str) -> Result:
+        """A builder or a runtime. The bindings raise TypeError where TensorRT gives them none."""
+        started = None
+        with suppress(TypeError):
+            started = constructor(self.logger)
+        return self.check(started, f"start its {what}")
 
     def check(self, result: Result | None, action: str) -> Result:
         if result is not None and result is not False:
