@@ -109,7 +109,18 @@ def check_loadable(bundle: Bundle, record: EngineRecord, version: str) -> None:
         raise needs_rebuild(bundle, record.library, "does not match its digest")
 
 
+def check_supported(library: Library, gpu: str, capability: int) -> None:
+    if library == "tensorrt-rtx" and not hasattr(
+        import_library(library).ComputeCapability, f"SM{capability}"
+    ):
+        raise BackendError(
+            f"TensorRT-RTX does not support {gpu}. Run `{pip_install('tensorrt')}` and build with "
+            "--library tensorrt, or use --backend cuda."
+        )
+
+
 def check_target(bundle: Bundle, record: EngineRecord, gpu: str, capability: int) -> None:
+    check_supported(record.library, gpu, capability)
     if record.library == "tensorrt":
         fits, target = record.target == gpu, record.target
     else:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from engram_deploy.bundle import engines
-from engram_deploy.errors import BackendError, pip_install
+from engram_deploy.errors import BackendError
 from engram_deploy.models.spec import Frozen
 from engram_deploy.runtimes.backends.device import Device, gpu_problem, open_device
 from engram_deploy.runtimes.backends.tensorrt_log import log_for
@@ -129,10 +129,7 @@ def _try_tensorrt() -> str | None:
     except BackendError as error:
         raise BackendError(f"{error} {gpu_problem() or ''}".strip()) from None
     device, log = _gpu(), log_for(trt)
-    if library == "tensorrt-rtx" and not hasattr(trt.ComputeCapability, f"SM{device.capability}"):
-        raise BackendError(
-            f"TensorRT-RTX does not target {device}. Run `{pip_install('tensorrt')}`."
-        )
+    engines.check_supported(library, str(device), device.capability)
     with device.current():
         log.start(trt.Runtime, "runtime")
     if library == "tensorrt-rtx" and device.capability == engines.TURING:

@@ -242,6 +242,22 @@ def test_turing_needs_an_engine_of_its_own(served, monkeypatch):
         ed.build_engine(bundle, library="tensorrt-rtx")
 
 
+@pytest.mark.parametrize("capability", [90, 100])
+def test_rtx_is_refused_on_a_gpu_that_it_does_not_list(served, monkeypatch, tmp_path, capability):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    bundle = served("tensorrt-rtx")
+    marker = engines.built_here_marker(engines.read_record(Bundle.open(bundle), "tensorrt-rtx"))
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    marker.touch()
+    monkeypatch.setattr(open_device(0), "capability", capability)
+    problem = rf"does not support .*sm_{capability}.*--library tensorrt, or use --backend cuda"
+    with pytest.raises(ed.BackendError, match=problem):
+        ed.load(bundle, "tensorrt")
+    with pytest.warns(UserWarning, match=f"Running on cuda.*{problem}"):
+        ed.load(bundle).close()
+    assert re.search(problem, diagnose().backends["tensorrt"].problem)
+
+
 def test_a_runtime_that_cannot_start_gives_the_logged_reason(served):
     def refuse(logger):
         logger.log(served.trt.ILogger.ERROR, "The driver is too old.")
