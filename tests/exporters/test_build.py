@@ -76,17 +76,19 @@ def test_the_graph_has_only_what_tensorrt_gets_right(built):
 
 
 def test_the_command_records_the_engine_and_export_replaces_it(cli, built, tmp_path, monkeypatch):
-    bundle, cleared = copy_of(built.bundle, tmp_path), []
-    clear_flag = trt.IBuilderConfig.clear_flag
-    monkeypatch.setattr(
-        trt.IBuilderConfig,
-        "clear_flag",
-        lambda c, flag: cleared.append(flag) or clear_flag(c, flag),
-    )
+    bundle, flags = copy_of(built.bundle, tmp_path), []
+    serialize = trt.Builder.build_serialized_network
+
+    def building(builder, network, config):
+        flags.extend(name for name, f in trt.BuilderFlag.__members__.items() if config.get_flag(f))
+        return serialize(builder, network, config)
+
+    monkeypatch.setattr(trt.Builder, "build_serialized_network", building)
+    monkeypatch.delattr(trt.IBuilderConfig, "create_timing_cache")  # as a later release will
     result = cli("build", bundle, "--max-batch", 5, "--library", "tensorrt-rtx", "--json")
     record = json.loads(result.out)["record"]
     assert (record["version"], record["max_batch"]) == (trt.__version__, 5)
-    assert cleared == [trt.BuilderFlag.TF32] and (bundle / "engines/tensorrt-rtx.timing").exists()
+    assert "REQUIRE_USER_ALLOCATION" in flags and "TF32" not in flags
     assert "up to 5 rows" in cli("inspect", bundle).out
     ed.export(built.source, bundle, target="tensorrt", verify=False)
     assert not (bundle / "engines").exists()
@@ -227,7 +229,7 @@ def test_tensorrt_11_has_every_name_that_the_builder_uses(tmp_path):
 import inspect, re
 from engram_deploy.exporters.engines import builder as engine_builder
 source = inspect.getsource(engine_builder)
-source = source.replace(inspect.getsource(engine_builder._target_turing), "")  # for RTX alone
+source = source.replace(inspect.getsource(engine_builder._configure_rtx), "")  # for RTX alone
 owners = {"builder": "Builder", "network": "INetworkDefinition", "parser": "OnnxParser",
           "config": "IBuilderConfig", "profile": "IOptimizationProfile", "cache": "ITimingCache",
           "tensor": "ITensor", "layer": "IAttentionInputLayer", "attention": "IAttention"}

@@ -23,7 +23,7 @@ Profile = dict[str, tuple[int, int, int]]
 @dataclass(frozen=True)
 class Compiled:
     engine: Any  # a buffer that TensorRT owns
-    timing_cache: bytes
+    timing_cache: bytes  # empty from TensorRT-RTX
     kernels: list[str]  # the build log's line for each one, over all profiles
 
 
@@ -55,12 +55,14 @@ def compile_engine(
     config.clear_flag(trt.BuilderFlag.TF32)  # on by default, and 1e-3 away from fp32
     config.max_aux_streams = 0  # side streams split fused kernels, and add waits to tiny steps
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    if turing:
-        _target_turing(trt, config, log)
+    cache = None
+    if trt.__name__ == "tensorrt_rtx":  # it times no kernels, and has deprecated the timing cache
+        _configure_rtx(trt, config, turing, log)
+    else:
+        cache = _attach_timing_cache(config, timing_cache, log)
     for sizes in profiles:
         profile = _profile(builder, network, sizes, log)
         log.check(config.add_optimization_profile(profile) >= 0, "add a profile")
-    cache = _attach_timing_cache(config, timing_cache, log)
 
     with progress("Building the engine", total=1) as advance:
         monitor = _monitor(trt, advance, interrupted)  # named, so that it outlives the build
@@ -71,13 +73,16 @@ def compile_engine(
     log.check(engine, "build the engine")
     if unused := [message for message in log.problems if "unused input" in message.lower()]:
         raise BackendError(f"TensorRT would ignore an input of the graph: {listing(unused)}")
-    saved_cache = log.check(cache.serialize(), "save its timing cache")
+    saved_cache = b"" if cache is None else log.check(cache.serialize(), "save its timing cache")
     return Compiled(engine, bytes(saved_cache), list(log.kernels))
 
 
-def _target_turing(trt: ModuleType, config: Any, log: Log) -> None:
-    config.num_compute_capabilities = 1
-    log.check(config.set_compute_capability(trt.ComputeCapability.SM75, 0), "target Turing")
+def _configure_rtx(trt: ModuleType, config: Any, turing: bool, log: Log) -> None:
+    # An engine that may allocate while it runs cannot be captured as a CUDA graph.
+    config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+    if turing:
+        config.num_compute_capabilities = 1
+        log.check(config.set_compute_capability(trt.ComputeCapability.SM75, 0), "target Turing")
 
 
 def _without_defaults(graph: Path) -> bytes:
