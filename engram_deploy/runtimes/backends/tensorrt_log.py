@@ -1,4 +1,4 @@
-"""TensorRT reports failure as False, None or a TypeError, and gives the reason only to its logger."""
+"""TensorRT fails with False, None or a TypeError, and gives the reason only to its logger."""
 
 import functools
 import re
