@@ -8,12 +8,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import get_args
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.digests import matches
 from engram_deploy.bundle.manifest import ENGINES_FOLDER, GRAPH_FILE, WEIGHTS_FILE, FileRecord
 from engram_deploy.bundle.paths import user_cache
+from engram_deploy.bundle.tails import TAIL_FILES, TailName
 from engram_deploy.errors import BackendError, BundleError, pip_install
 from engram_deploy.models.spec import Frozen
 from engram_deploy.options import Library
@@ -34,6 +35,16 @@ class EngineRecord(Frozen):
     max_batch: PositiveInt
     max_chunk: PositiveInt
     file: FileRecord
+    tails: dict[TailName, FileRecord] = Field(default_factory=dict)  # each has an engine of its own
+
+    @property
+    def files(self) -> dict[TailName | None, FileRecord]:
+        return {None: self.file} | self.tails
+
+    @property
+    def digest(self) -> str:
+        """Of all the code that loading it would run."""
+        return " ".join(file.sha256 for file in self.files.values())
 
     def __str__(self) -> str:
         return (
@@ -56,8 +67,8 @@ def import_library(name: Library) -> ModuleType:
     return trt
 
 
-def engine_path(bundle: Bundle, library: Library) -> Path:
-    return bundle.path / ENGINES_FOLDER / f"{library}.engine"
+def engine_path(bundle: Bundle, library: Library, tail: TailName | None = None) -> Path:
+    return bundle.path / ENGINES_FOLDER / ".".join(filter(None, [library, tail, "engine"]))
 
 
 def record_path(bundle: Bundle, library: Library) -> Path:
@@ -73,7 +84,8 @@ def built_libraries(bundle: Bundle) -> list[Library]:
 
 def model_digest(bundle: Bundle) -> str:
     files = bundle.manifest.files
-    digests = [files[name].sha256 for name in (GRAPH_FILE, WEIGHTS_FILE)]
+    tails = (TAIL_FILES[tail] for tail in bundle.manifest.tails)
+    digests = [files[name].sha256 for name in (GRAPH_FILE, WEIGHTS_FILE, *tails)]
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
@@ -105,8 +117,11 @@ def check_loadable(bundle: Bundle, record: EngineRecord, version: str) -> None:
             raise needs_rebuild(
                 bundle, record.library, f"was built for {built}, and this is {here}"
             )
-    if not matches(engine_path(bundle, record.library), record.file):
-        raise needs_rebuild(bundle, record.library, "does not match its digest")
+    for tail, file in record.files.items():
+        path = engine_path(bundle, record.library, tail)
+        if not (path.is_file() and matches(path, file)):
+            part = f"has a part, {path.name}, that " if tail else ""
+            raise needs_rebuild(bundle, record.library, f"{part}does not match its digest")
 
 
 def check_supported(library: Library, gpu: str, capability: int) -> None:
@@ -139,9 +154,9 @@ def needs_rebuild(bundle: Bundle, library: Library, problem: str) -> BundleError
 
 def built_here_marker(record: EngineRecord) -> Path:
     """Exists if this user built the engine."""
-    return user_cache("built-engines", record.file.sha256)
+    return user_cache("built-engines", record.digest)
 
 
-def runtime_cache_path(record: EngineRecord, gpu: str) -> Path:
+def runtime_cache_path(engine: FileRecord, gpu: str) -> Path:
     """Where TensorRT-RTX's compiled kernels are kept. They are code, so no bundle brings them."""
-    return user_cache("runtime-caches", f"{record.file.sha256} {gpu}")
+    return user_cache("runtime-caches", f"{engine.sha256} {gpu}")

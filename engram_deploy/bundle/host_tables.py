@@ -68,7 +68,7 @@ class HostTables:
         else:
             out[...] = values
 
-    def prefetch(self, ids: list[int]) -> None:
+    def prefetch(self, ids: list[int] | np.ndarray) -> None:
         """Has the disk start on the rows of `ids`, of which the first `span - 1` are history."""
         if self._ahead.is_cold:
             self._ahead.request(self.hasher.rows(np.array(ids)) + self._starts)

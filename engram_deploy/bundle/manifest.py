@@ -14,6 +14,7 @@ from pydantic import (
 
 from engram_deploy.bundle.dtypes import DTYPES
 from engram_deploy.bundle.ports import (
+    HIDDEN,
     LOGIT_POSITIONS,
     LOGITS,
     OUTPUT_POSITIONS,
@@ -24,6 +25,7 @@ from engram_deploy.bundle.ports import (
     Port,
     Ports,
 )
+from engram_deploy.bundle.tails import TAIL_FILES, TailName
 from engram_deploy.models.rotation import rotation_block
 from engram_deploy.models.spec import EngramSpec, Frozen, ModelSpec, TextSpec, TracedSpec
 from engram_deploy.options import (
@@ -51,13 +53,16 @@ WEIGHTS_FILE = "model.onnx.data"
 TABLES_FILE = "tables.bin"  # where the tables are on the host
 IMPORTANCE_FILE = "importance.safetensors"  # what guided --weights; verify repeats it
 TOKENIZER_FILE = "tokenizer.json"
+PROBE_FILE = "probe.npz"  # the outputs that a GPU backend must repeat before it is used
 GRAPH_FILES = (GRAPH_FILE, CUDA_GRAPH_FILE, PORTABLE_GRAPH_FILE)
 BUNDLE_FILES = (
-    *(MANIFEST_FILE, *GRAPH_FILES),
-    *(WEIGHTS_FILE, TABLES_FILE, IMPORTANCE_FILE, TOKENIZER_FILE),
+    *(MANIFEST_FILE, *GRAPH_FILES, *TAIL_FILES.values()),
+    *(WEIGHTS_FILE, TABLES_FILE, IMPORTANCE_FILE, TOKENIZER_FILE, PROBE_FILE),
 )
 ENGINE_FILES = tuple(
-    f"{library}.{kind}" for library in get_args(Library) for kind in ("engine", "json", "timing")
+    f"{library}.{kind}"
+    for library in get_args(Library)
+    for kind in ("engine", "json", "timing", *(f"{tail}.engine" for tail in TAIL_FILES))
 )
 
 # No separators, so that a manifest cannot point outside its folder.
@@ -228,6 +233,11 @@ class Decoder(Frozen):
     def vocab_size(self) -> int:
         return self.spec.vocab_size
 
+    @property
+    def hidden_state(self) -> tuple[str, int] | None:
+        """The name and the width of the output that embeddings are pooled from."""
+        return (HIDDEN, self.spec.dim) if self.ports(GRAPH_FILE).has(HIDDEN) else None
+
     def ports(self, graph: str) -> Ports:
         return self.graphs.get(graph) or Ports(inputs=(), outputs=())
 
@@ -271,6 +281,14 @@ class Encoder(Frozen):
     def picks_logits(self) -> bool:
         """Whether the logits can be left out while another output is computed."""
         return LOGITS in self.picked and len(self.outputs) > 1
+
+    @property
+    def hidden_state(self) -> tuple[str, int] | None:
+        layers = [port for port in self.outputs if port.name.startswith("hidden_states.")]
+        port = self.output(HIDDEN) or (layers[-1] if layers else None)
+        if port and port.shape[:-1] == ("batch", "length") and isinstance(port.shape[-1], int):
+            return port.name, port.shape[-1]
+        return None
 
     @property
     def mask(self) -> EncoderInput | None:
@@ -322,10 +340,13 @@ class Manifest(Frozen):
     files: dict[FileName, FileRecord]
     text: TextSpec
     model: Decoder | Encoder = Field(discriminator="kind")
+    tails: dict[TailName, Ports] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _graphs_have_ports(self) -> Self:
         for name in self.files.keys() & GRAPH_FILES:
             if not self.model.ports(name).outputs:
                 raise ValueError(f"{name} has no ports")
+        if missing := {TAIL_FILES[tail] for tail in self.tails} - self.files.keys():
+            raise ValueError(f"{min(missing)} is not among the files")
         return self

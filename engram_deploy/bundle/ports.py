@@ -3,6 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Literal
 
 from pydantic import NonNegativeInt
@@ -50,6 +51,10 @@ class Ports(Frozen):
         return any(port.name == name for port in (*self.inputs, *self.outputs))
 
 
+def port(name: str, dtype: ElementType, *shape: int | str) -> Port:
+    return Port(name=name, dtype=dtype, shape=shape)
+
+
 def decoder_ports(
     spec: DecoderSpec,
     *,
@@ -59,10 +64,6 @@ def decoder_ports(
     hidden: bool = False,
 ) -> Ports:
     """Export declares a graph's inputs from these, and records them for the runtimes."""
-
-    def port(name: str, dtype: ElementType, *shape: int | str) -> Port:
-        return Port(name=name, dtype=dtype, shape=shape)
-
     inputs = [
         port(INPUT_IDS, "int64", "batch", "length"),
         port(PAST_LENGTHS, "int64", "batch"),
@@ -105,9 +106,14 @@ _OPERATIONS: dict[object, Callable[..., int]] = {
 def size_of(size: int | str, **sizes: int) -> int:
     """Works out a size such as `(length + 1) // 2`. Nothing in it is run as code."""
     try:
-        return size if isinstance(size, int) else _value(ast.parse(size, mode="eval").body, sizes)
+        return size if isinstance(size, int) else _value(_parsed(size), sizes)
     except (SyntaxError, ValueError, KeyError, ZeroDivisionError, RecursionError):
         raise InputError(f"Cannot work out the size {size!r:.60}.") from None
+
+
+@lru_cache(256)
+def _parsed(size: str) -> ast.expr:
+    return ast.parse(size, mode="eval").body
 
 
 def _value(node: ast.expr, sizes: Mapping[str, int]) -> int:

@@ -64,4 +64,5 @@ def build(
     kernels = f" A step has {len(built.kernels)} kernels." if built.kernels else ""
     memory = megabytes(built.peak_memory_bytes)
     say(f"It took {built.seconds:.0f} s and {memory} of memory.{kernels}")
-    say("The engine has not been run. Check it on the GPU with `verify --backend tensorrt`.")
+    state = "has passed its self-check" if built.self_checked else "has not been run"
+    say(f"The engine {state}. Check it fully on the GPU with `verify --backend tensorrt`.")

@@ -18,7 +18,9 @@ from engram_deploy.bundle.manifest import (
     Manifest,
     Verification,
 )
+from engram_deploy.bundle.tails import TAIL_FILES
 from engram_deploy.checkpoints import row_chunks, torch_type
+from engram_deploy.exporters.lowering.tails import tail_graphs
 from engram_deploy.exporters.weight_file import WeightFile
 from engram_deploy.models.quantization import Quantizer
 from engram_deploy.models.spec import TextSpec
@@ -26,6 +28,10 @@ from engram_deploy.models.spec import TextSpec
 
 def write_graph(model: ir.Model, path: Path, weights: WeightFile) -> None:
     weights.store(model.graph)
+    _save(model, path)
+
+
+def _save(model: ir.Model, path: Path) -> None:
     # Inference numbers unknown sizes afresh at each node, and a runtime would trust the names.
     for node in model.graph.all_nodes():
         for value in node.outputs:
@@ -60,7 +66,10 @@ def write_manifest(
     text: TextSpec,
     digested: Mapping[str, FileRecord],
 ) -> Bundle:
-    """Adds the manifest. `digested` spares reading back the files hashed as they were written."""
+    """Adds the tails and the manifest. `digested` has the files hashed as they were written."""
+    tails = tail_graphs(model, options.tables_on == "host")
+    for name, (_, graph) in tails.items():
+        _save(graph, folder / TAIL_FILES[name])
     files = {
         path.name: digested.get(path.name) or record_file(path) for path in sorted(folder.iterdir())
     }
@@ -71,6 +80,7 @@ def write_manifest(
         files=files,
         text=text,
         model=model,
+        tails={name: ports for name, (ports, _) in tails.items()},
     )
     bundle = Bundle(folder, manifest)
     bundle.save_manifest()

@@ -13,7 +13,15 @@ from engram_deploy.bundle.engines import EngineRecord
 from engram_deploy.bundle.hub import locate_bundle
 from engram_deploy.bundle.manifest import WEIGHTS_FILE, Manifest
 from engram_deploy.bundle.staging import staged_file
-from engram_deploy.errors import BackendError, BundleError, InputError, listing, pip_install
+from engram_deploy.bundle.tails import MAX_LISTED, TAIL_FILES
+from engram_deploy.errors import (
+    BackendError,
+    BundleError,
+    EngramDeployError,
+    InputError,
+    listing,
+    pip_install,
+)
 from engram_deploy.exporters.engines.builder import Profile, compile_engine
 from engram_deploy.models.spec import Frozen
 from engram_deploy.options import Library
@@ -22,6 +30,7 @@ from engram_deploy.progress import progress
 from engram_deploy.runtimes.backends.device import Device, gpu_problem, open_device
 from engram_deploy.runtimes.backends.tensorrt_log import deferring_signals
 from engram_deploy.runtimes.inputs import whole_number
+from engram_deploy.runtimes.model import check_on_first_use, open_model
 
 MAX_BATCH = 4096
 _BUILD_COPIES = 2
@@ -40,6 +49,7 @@ class BuiltEngine(Frozen):
         seconds: How long the build took.
         peak_memory_bytes: The peak memory of the whole process.
         kernels: The names of the kernels in a decode step. Empty if the build log has none.
+        self_checked: Whether the engine has passed its self-check, which needs a GPU that it suits.
     """
 
     path: Path
@@ -47,6 +57,7 @@ class BuiltEngine(Frozen):
     seconds: float
     peak_memory_bytes: int
     kernels: list[str]
+    self_checked: bool
 
 
 def build_engine(
@@ -78,7 +89,8 @@ def build_engine(
     Raises:
         InputError: The bundle was exported for ONNX Runtime, or an option is invalid.
         BundleError: The bundle is missing or damaged, or the engine cannot be written to it.
-        BackendError: The library or the GPU is missing, or it cannot build this bundle.
+        BackendError: The library or the GPU is missing, it cannot build this bundle, or the engine
+            fails its self-check.
     """
     opened, start = Bundle.open(locate_bundle(bundle)), time.perf_counter()
     manifest = opened.manifest
@@ -111,8 +123,17 @@ def build_engine(
         sizes = profiles(manifest, max_batch, max_chunk)
         with deferring_signals() as interrupted, gpu.current() if gpu else nullcontext():
             compiled = compile_engine(trt, opened.graph(), sizes, cache, turing, interrupted)
+            tail_sizes = [tail_profile(max_batch, max_chunk)]
+            tails = {
+                name: compile_engine(
+                    trt, opened.path / TAIL_FILES[name], tail_sizes, b"", turing, interrupted
+                )
+                for name in manifest.tails
+            }
         with deferring_signals():  # an engine must not be left beside the record of another
             _replace(opened, path, compiled.engine)
+            for name, tail in tails.items():
+                _replace(opened, engines.engine_path(opened, library, name), tail.engine)
             record = EngineRecord(
                 library=library,
                 version=trt.__version__,
@@ -122,6 +143,7 @@ def build_engine(
                 max_batch=max_batch,
                 max_chunk=max_chunk,
                 file=record_file(path),
+                tails={n: record_file(engines.engine_path(opened, library, n)) for n in tails},
             )
             content = record.model_dump_json(indent=1).encode()
             _replace(opened, engines.record_path(opened, library), content)
@@ -132,14 +154,30 @@ def build_engine(
         marker = engines.built_here_marker(record)
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.touch()
+    seconds, is_checked = time.perf_counter() - start, _runs_here(opened, record, device)
+    if is_checked:
+        with open_model(opened, "tensorrt", None, device) as model:
+            check_on_first_use(model)
     last_profile = f"_myl{len(sizes) - 1}_" if sizes[1:] else "_myl"
     return BuiltEngine(
         path=path,
         record=record,
-        seconds=time.perf_counter() - start,
+        seconds=seconds,
         peak_memory_bytes=peak_memory(),
         kernels=[k for k in compiled.kernels if last_profile in k],
+        self_checked=is_checked,
     )
+
+
+def _runs_here(bundle: Bundle, record: EngineRecord, index: int) -> bool:
+    """TensorRT-RTX may build without a GPU, or for another kind than this machine's."""
+    if gpu_problem(index):
+        return False
+    try:
+        engines.check_target(bundle, record, str(gpu := open_device(index)), gpu.capability)
+    except EngramDeployError:
+        return False
+    return True
 
 
 def _check_memory(weights: int, gpu: Device | None) -> None:
@@ -223,6 +261,12 @@ def profiles(manifest: Manifest, max_batch: int, max_chunk: int) -> list[Profile
         prefill["rows"] = rows
     decode = shared | {"length": (1, 1, 1), "wanted": (1, 1, 1)}
     return [prefill, decode] if manifest.model.decodes else [prefill]
+
+
+def tail_profile(max_batch: int, max_chunk: int) -> Profile:
+    most = {"batch": max_batch, "wanted": max_chunk, "biased": MAX_LISTED}
+    most["picked"] = max(max_chunk, MAX_LISTED)
+    return {axis: (1, 1 if axis == "biased" else size, size) for axis, size in most.items()}
 
 
 def _replace(bundle: Bundle, path: Path, content: Any) -> None:
