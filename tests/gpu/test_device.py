@@ -8,7 +8,7 @@ from engram_deploy.models.hashing import Hasher
 from engram_deploy.plugins.kernel import HashKernel
 from engram_deploy.runtimes.backends.base import Buffer
 from engram_deploy.runtimes.backends.device import DeviceMemory
-from engram_deploy.runtimes.backends.device_state import DeviceCall, Workspace
+from engram_deploy.runtimes.backends.device_call import CallMemory, DeviceCall
 from tests.plugins.hash_cases import exact_rows, random_spec
 
 
@@ -41,13 +41,13 @@ def test_the_kernel_is_bit_exact(device, seed, captured):
     arrays = {"ids": ids, "m": hasher.multipliers, "p": hasher.primes, "o": hasher.offsets}
     inputs = [Buffer(name, "int64", array.shape) for name, array in arrays.items()]
     outputs = [Buffer("rows", "int64", (3, 50, 5))]
-    call = DeviceCall(device, Workspace(device, 1 << 20), inputs, outputs, captured)
-    *addresses, rows = (call.bindings[name].address for name in [*arrays, "rows"])
+    call = DeviceCall(CallMemory(device), inputs, outputs, captured)
+    *addresses, rows = (call.binding(buffer).address for buffer in inputs + outputs)
 
     def launch():
         kernel.launch(addresses, [3, 50, spec.span, 5], rows, device.stream)
 
-    call.enqueue = launch
+    call.graphs.append(launch)
     for step_ids in ids, ids[::-1] + 1:  # a replay must read the new ids
         for name, array in (arrays | {"ids": step_ids}).items():
             call.arrays[name][:] = array

@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import engram_deploy as ed
+from engram_deploy.bundle.tails import RUN_STEPS
 from tests.null_cuda import library
 
 
 def decode_step(gpu, bundle, rows):
     """The launches, copies and memsets of the step for the 501st token."""
-    with ed.load(bundle, "cuda") as model, model.batch(rows, 512) as batch:
+    with ed.load(bundle, "cuda", self_check=False) as model, model.batch(rows, 512) as batch:
         batch.feed([[1] * 499] * rows)
         for _ in range(2):
             batch.feed([[1]] * rows)
@@ -40,9 +41,9 @@ def acquisitions(lines):
 
 
 def count(gpu, bundle):
-    with ed.load(bundle, "cuda") as model:
-        model.generate([[1, 2]], 8, stop_ids=[])
-        token_bytes = library.moved(gpu.log(), "download")[-1]
+    with ed.load(bundle, "cuda", self_check=False) as model:
+        model.generate([[1, 2]], 1 + RUN_STEPS, stop_ids=[])
+        token_bytes = library.moved(gpu.log(), "download")[-1] // RUN_STEPS
         acquired = len(acquisitions(repeated_generate(gpu, model)))
     return [len(decode_step(gpu, bundle, 1)), token_bytes, acquired]
 

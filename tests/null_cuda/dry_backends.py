@@ -4,6 +4,7 @@ import gc
 import json
 import re
 import threading
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,13 +13,15 @@ from hypothesis import HealthCheck, given, settings
 import engram_deploy as ed
 from engram_deploy.bundle import Bundle, engines
 from engram_deploy.checkpoints import read_checkpoint
+from engram_deploy.exporters.engines import build
+from engram_deploy.exporters.engines.builder import Compiled
 from engram_deploy.plugins.kernel import HashKernel, compile_ptx
-from engram_deploy.runtimes.backends.device import DeviceMemory, open_device
+from engram_deploy.runtimes.backends.device import Device, DeviceMemory, Event, open_device
 from engram_deploy.runtimes.doctor import diagnose
-from tests.null_cuda.host_tensorrt import Checked, HostTensorRt
+from tests.null_cuda.host_tensorrt import Checked, HostTensorRt, IExecutionContext
 from tests.null_cuda.kinds import traced_module
 from tests.null_cuda.library import moved
-from tests.runtimes import test_scheduler
+from tests.runtimes import test_pipeline, test_scheduler
 from tests.runtimes.test_batch import ACTIONS, play
 from tests.small_models import assert_close, logits_of, random_ids
 from tests.tampering import change_weight, copy_of
@@ -38,7 +41,9 @@ def served(gpu, bundles, tmp_path, monkeypatch):
         record = record.model_copy(update={"model_digest": engines.model_digest(opened)})
         if library == "tensorrt":
             record = record.model_copy(update={"library": library, "target": str(open_device(0))})
-            engines.engine_path(opened, "tensorrt-rtx").rename(engines.engine_path(opened, library))
+            for tail in record.files:
+                built = engines.engine_path(opened, "tensorrt-rtx", tail)
+                built.rename(engines.engine_path(opened, library, tail))
             engines.record_path(opened, "tensorrt-rtx").unlink()
         engines.record_path(opened, library).write_text(record.model_dump_json())
         prepare.trt = HostTensorRt(gpu, opened, record)
@@ -77,19 +82,21 @@ def test_any_arrivals_cancels_and_shared_prefixes(served):
 @pytest.mark.parametrize(
     ("options", "fetches"),
     [
-        ({}, False),
-        ({"top_k": 50, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.3}, False),
-        ({"top_p": 0.9, "seed": 1}, True),
-        ({"logit_bias": {5: 3}}, True),
-        ({"top_logprobs": 3}, True),
+        ({}, 0),
+        ({"top_k": 50, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.3}, 0),
+        ({"top_p": 0.9, "seed": 1}, 1),  # for the first token, which the host chooses
+        ({"logit_bias": {5: 3}}, 1),
+        ({"top_p": 0.9, "seed": 1, "repetition_penalty": 1.3}, 20),
+        ({"top_logprobs": 3}, 20),
     ],
 )
 def test_all_logits_are_fetched_only_for_a_setting_that_needs_them(
     served, bundles, gpu, options, fetches
 ):
     with ed.load(served(name="engine-top"), "tensorrt") as model:
-        result = model.submit([1, 2, 3], 20, logprobs=True, **options).result()
-    assert (4 * 1031 in moved(gpu.log(), "download")) == fetches
+        gpu.log()
+        result = model.submit([1, 2, 3], 20, logprobs=True, speculate=False, **options).result()
+    assert moved(gpu.log(), "download").count(4 * 1031) == fetches
     expected = ed.load(bundles / "odd-fp32", "cpu").submit([1, 2, 3], 20, logprobs=True, **options)
     assert result.ids == expected.result().ids
     assert_close(result.logprobs, expected.result().logprobs)
@@ -100,7 +107,10 @@ def test_a_row_is_clean_again_after_an_overflow(served, reference):
         spoilt = np.arange(11)[:, None] == 9
         change_weight(bundle, "token_emb.weight", lambda w: np.where(spoilt, np.nan, w))
 
-    with ed.load(served(change=spoil), "tensorrt") as model, model.batch(1) as batch:
+    with (
+        ed.load(served(change=spoil), "tensorrt", self_check=False) as model,
+        model.batch(1) as batch,
+    ):
         with pytest.raises(ed.BackendError, match="NaN"):
             batch.feed([[1, 2, 9, 2]])
         assert batch.lengths == [0]
@@ -203,7 +213,7 @@ def test_a_non_causal_model_must_fit_the_profile(served, bundles):
 def test_auto_runs_only_an_engine_that_this_user_built(served):
     bundle = served("tensorrt-rtx")
     with pytest.warns(UserWarning, match="Running on cuda.*executable code"):
-        assert "Not using TensorRT" in ed.load(bundle).backend_reason
+        assert "Not using TensorRT" in ed.load(bundle, self_check=False).backend_reason
     marker = engines.built_here_marker(engines.read_record(Bundle.open(bundle), "tensorrt-rtx"))
     marker.parent.mkdir(parents=True, exist_ok=True)
     marker.touch()
@@ -225,8 +235,8 @@ def test_the_runtime_cache_is_kept_outside_the_bundle(served, tmp_path, monkeypa
     ed.load(bundle := served("tensorrt-rtx"), "tensorrt").close()
     ed.load(bundle, "tensorrt").logits([[1]])  # dropped, and never closed
     gc.collect()
-    (saved,) = (tmp_path / "cache/engram-deploy/runtime-caches").iterdir()
-    assert saved.read_bytes() == b".."
+    *_, saved = caches = list((tmp_path / "cache/engram-deploy/runtime-caches").iterdir())
+    assert [cache.read_bytes() for cache in caches] == [b".."] * 5  # the model's and the tails'
     monkeypatch.setenv("XDG_CACHE_HOME", str(saved))
     with pytest.warns(UserWarning, match="compile its kernels again"):
         ed.load(bundle, "tensorrt").close()
@@ -254,7 +264,7 @@ def test_rtx_is_refused_on_a_gpu_that_it_does_not_list(served, monkeypatch, tmp_
     with pytest.raises(ed.BackendError, match=problem):
         ed.load(bundle, "tensorrt")
     with pytest.warns(UserWarning, match=f"Running on cuda.*{problem}"):
-        ed.load(bundle).close()
+        ed.load(bundle, self_check=False).close()
     assert re.search(problem, diagnose().backends["tensorrt"].problem)
 
 
@@ -313,3 +323,118 @@ def test_weights_larger_than_the_gpu_are_refused_before_loading(served, gpu, bac
     with pytest.raises(ed.BackendError, match="--tables-on host"):
         ed.load(bundle, backend)
     assert not [line for line in gpu.log() if line.startswith("allocate")]
+
+
+@LIBRARIES
+def test_any_rows_and_forks(served, library, reference):
+    @settings(max_examples=4, suppress_health_check=list(HealthCheck))
+    @given(test_pipeline.FAMILIES)
+    def check(families):
+        test_pipeline.assert_each_is_as_alone(model, reference, test_pipeline.rows_of(families))
+
+    with ed.load(served(library), "tensorrt") as model:
+        check()
+
+
+def test_a_run_of_steps_has_one_copy_each_way_and_one_wait(served, gpu):
+    prompts, options = [[1, 2], [3]], {"top_p": 0.9, "seed": 0, "speculate": False}
+    with ed.load(bundle := served(), "tensorrt") as model:
+        for _ in range(2):
+            gpu.log()
+            found = model.generate(prompts, 33, **options)
+    counts = Counter(line.split()[0] for line in gpu.log())
+    assert found == ed.load(bundle, "cpu").generate(prompts, 33, **options)
+    assert counts["upload"] == counts["download"] == counts["wait"] <= 4 and counts["replay"] >= 32
+
+
+def test_a_damaged_tail_is_never_loaded(served):
+    engine = (bundle := served()) / "engines/tensorrt.draw.engine"
+    engine.write_bytes(engine.read_bytes()[::-1])
+    with pytest.raises(ed.BundleError, match=r"tensorrt\.draw\.engine.*digest.*Rebuild"):
+        ed.load(bundle, "tensorrt")
+
+
+@pytest.fixture
+def first_use(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def stale_replay(monkeypatch):
+    monkeypatch.setattr(Device, "capture", lambda device, enqueue: lambda: None)
+
+
+def state_left_behind(monkeypatch):
+    """Each step writes its new state elsewhere."""
+    bind, elsewhere = IExecutionContext.set_tensor_address, DeviceMemory(open_device(0), 1 << 20)
+
+    def misbind(context, name, address):
+        return bind(context, name, elsewhere.address if name == "present.1.key" else address)
+
+    monkeypatch.setattr(IExecutionContext, "set_tensor_address", misbind)
+
+
+def no_copy_of_rows(monkeypatch):
+    monkeypatch.setattr(Device, "copy_2d", lambda *arguments: None)
+
+
+def no_feedback(monkeypatch):
+    monkeypatch.setattr(Device, "copy", lambda *arguments: None)
+
+
+def no_event(monkeypatch):
+    """The results of a job's step never arrive."""
+    download, record = Device.download, Event.record
+    monkeypatch.setattr(Device, "download", lambda *call: download(*call) or last.append(call[1]))
+    monkeypatch.setattr(Event, "record", lambda event: record(event) or last[-1].fill(0))
+    last = []
+
+
+@pytest.mark.parametrize(
+    ("fault", "name", "part"),
+    [
+        (stale_replay, "engine", "a replayed step"),
+        (state_left_behind, "engine", "ragged rows|updated in place"),
+        (no_copy_of_rows, "engine", "a copied prefix"),
+        (no_feedback, "engine", "tokens that it chooses"),
+        (no_event, "engine", "pooled embeddings"),
+        (stale_replay, "engine-traced", "the output"),
+    ],
+)
+def test_the_self_check_finds_a_fault_and_frees_the_gpu(served, first_use, fault, name, part):
+    bundle = served(name=name)
+    with pytest.MonkeyPatch.context() as patch:
+        fault(patch)
+        with pytest.raises(ed.BackendError, match=f"tensorrt.*self-check.*({part}).*--backend cuda"):
+            ed.load(bundle, "tensorrt")
+        ed.load(bundle, "tensorrt", self_check=False).close()
+    ed.load(bundle, "tensorrt").close()
+
+
+def test_a_pass_is_remembered_for_one_device_and_driver(served, first_use, bundles, monkeypatch):
+    def steps_of_a_load(bundle):
+        served.trt.windows.clear()
+        ed.load(bundle, "tensorrt").close()
+        return len(served.trt.windows)
+
+    assert steps_of_a_load(bundle := served()) and not steps_of_a_load(bundle)
+    monkeypatch.setattr(open_device(0), "identity", "a later driver")
+    assert steps_of_a_load(bundle)
+    monkeypatch.setattr(open_device(0), "identity", "another GPU")
+    assert ed.verify(bundle, bundles / "sources/small", backend="tensorrt")
+    assert not steps_of_a_load(bundle)
+
+
+def test_a_build_on_a_gpu_checks_its_engine(served, first_use, monkeypatch):
+    """The builder does not start on a false driver, so it gives back the engines that exist."""
+    bundle = served("tensorrt-rtx")
+
+    def compiled(trt, graph, *others):
+        tail = graph.suffixes[0] if graph.name.startswith("tail") else ""
+        return Compiled((bundle / f"engines/tensorrt-rtx{tail}.engine").read_bytes(), b"", [])
+
+    monkeypatch.setattr(build, "compile_engine", compiled)
+    options = {"library": "tensorrt-rtx", "max_batch": 3, "max_chunk": 24}
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ed.BackendError, match="self-check"):
+        no_feedback(patch)
+        ed.build_engine(bundle, **options)
+    assert ed.build_engine(bundle, **options).self_checked

@@ -5,19 +5,22 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import engram_deploy as ed
+from engram_deploy.bundle.ports import HIDDEN
+from engram_deploy.runtimes.batching import LogProbabilities, Mean
 from engram_deploy.runtimes.backends import cuda
 from engram_deploy.runtimes.backends.device import open_device
 from tests.conftest import DATA
 from tests.null_cuda.count import acquisitions, decode_step, repeated_generate
 from tests.null_cuda.kinds import DECODERS, ENCODERS, STATELESS, TRACED
 from tests.null_cuda.library import moved
+from tests.runtimes.test_pipeline import rows_of
 from tests.small_models import random_ids
 
 RELEASED = [
     "format-5-traced",
     "format-1-host-int4",
     "format-1-tensorrt",
-    *(f"format-{n}" for n in range(1, 7)),
+    *(f"format-{n}" for n in range(1, 8)),
 ]
 
 
@@ -25,7 +28,7 @@ RELEASED = [
 def model(request, bundles):
     """Loading fails if any compute would fall to the CPU."""
     folder = DATA / "bundles" if request.param in RELEASED else bundles
-    with ed.load(folder / request.param, "cuda") as loaded:
+    with ed.load(folder / request.param, "cuda", self_check=False) as loaded:
         yield loaded
 
 
@@ -50,13 +53,38 @@ def test_steps_replay_from_any_thread_and_allocate_nothing(gpu, model):
 
 
 def test_a_repeated_generate_captures_and_allocates_nothing(gpu, model):
-    lines = repeated_generate(gpu, model, logit_bias={0: 1e6})  # no kernel writes the logits
-    assert "replay" in lines and not acquisitions(lines)
+    # No kernel writes the logits. The host takes the larger bias, and the device the others.
+    for options in {"logit_bias": {0: 1e6}}, {"logit_bias": {0: 9}}, {"top_k": 1, "logit_bias": {0: 9}}:
+        lines = repeated_generate(gpu, model, **options)
+        assert "replay" in lines and not acquisitions(lines)
+
+
+def test_a_repeated_job_replays_its_steps_and_moves_only_results(gpu, model):
+    rows = rows_of([(0, [n]) for n in range(20, 300, 7)] + [(100, [9, 20, 8])])
+    rows = [row._replace(ids=row.ids % 4, targets=row.targets[:, :1] % 4) for row in rows]
+    for result in [LogProbabilities(), Mean(HIDDEN)][: 1 + ("pool" in model.tails)]:
+        for _ in range(2):
+            gpu.log()
+            assert len(list(model.run_rows(rows, result))) == len(rows)
+        lines = gpu.log()
+        assert not acquisitions(lines)
+        assert lines.count("replay") == lines.count("wait") < len(rows) // 2
+        if model.tails:
+            assert sum(moved(lines, "download")) < 2 * len(rows) * 4 * 320
+
+
+@pytest.mark.parametrize("backend", ["cuda", "auto"])
+@pytest.mark.parametrize("name", ["fp16", "bf16", "bert-fp32"])
+def test_a_gpu_that_computes_nothing_fails_its_self_check(bundles, tmp_path, monkeypatch, name, backend):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    source = "those recorded at export" if name == "bf16" else "the CPU's"
+    with pytest.raises(ed.BackendError, match=f"cuda backend failed its self-check.*{source}"):
+        ed.load(bundles / name, backend)
 
 
 @pytest.mark.parametrize("name", STATELESS)
 def test_a_model_that_cannot_decode_runs(gpu, bundles, name):
-    with ed.load(bundles / name, "cuda") as model:
+    with ed.load(bundles / name, "cuda", self_check=False) as model:
         assert model.logits(random_ids(2, 30)).shape == (2, 30, 11)
     kernels = [line.lower() for line in gpu.log() if line.startswith("kernel")]
     assert len(kernels) > 30
@@ -73,12 +101,17 @@ def test_launches_in_a_decode_step(gpu, bundles, name, most):
         assert sum("kernel_mha" in line for line in step) == 8
 
 
-@pytest.mark.parametrize("options", [{}, {"top_k": 50, "top_p": 0.9, "logprobs": True}])
+@pytest.mark.parametrize("options", [{}, {"top_k": 50, "top_p": 0.9, "logprobs": True}, {"repetition_penalty": 1.1}])
 def test_a_token_costs_a_few_pinned_bytes_whatever_the_vocabulary(gpu, bundles, options):
-    with ed.load(bundles / "smollm2", "cuda") as model:
-        model.generate([[1, 2]], 8, stop_ids=[], **options)
+    with ed.load(bundles / "smollm2", "cuda", self_check=False) as model:
+        gpu.log()
+        model.generate([[1, 2]], 9, stop_ids=[], **options)
     lines = gpu.log()
-    assert moved(lines, "download")[-6:] == [1552] * 6
+    first, *others = moved(lines, "download")
+    if "repetition_penalty" in options:  # the host chooses, among the largest logits
+        assert [first, *others] == [1552] * 9
+    else:
+        assert first == 1552 and len(others) == 1 and others[0] < 1552
     assert not [line for line in lines[lines.index("replay") :] if "pageable" in line]
 
 
@@ -92,9 +125,9 @@ def test_a_quantised_matrix_is_never_expanded(gpu, bundles, name):
 
 
 def test_a_quantised_tensorrt_bundle_stays_small_on_the_device(gpu, bundles):
-    with ed.load(bundles / "tensorrt-fp16-int4", "cuda"):
+    with ed.load(bundles / "tensorrt-fp16-int4", "cuda", self_check=False):
         quantised = gpu.live_bytes
-    with ed.load(bundles / "fp16", "cuda"):
+    with ed.load(bundles / "fp16", "cuda", self_check=False):
         assert quantised < 0.75 * gpu.live_bytes
 
 

@@ -5,6 +5,7 @@ flow through our copies, captures and replays. Every call is also checked agains
 None of this is evidence that a GPU gives right results.
 """
 
+import hashlib
 import re
 from types import SimpleNamespace
 
@@ -13,7 +14,8 @@ import onnxruntime as ort
 import tensorrt_rtx
 
 from engram_deploy.bundle.dtypes import DTYPES
-from engram_deploy.exporters.engines.build import profiles
+from engram_deploy.bundle.tails import TAIL_FILES
+from engram_deploy.exporters.engines.build import profiles, tail_profile
 
 
 class Checked:
@@ -79,8 +81,7 @@ class IExecutionContext(Checked):
         self._engine, self._shapes, self._addresses, self._scratch = engine, {}, {}, None
 
     def set_optimization_profile_async(self, profile, stream):
-        manifest, record = self._engine._manifest, self._engine._record
-        self._profile = profiles(manifest, record.max_batch, record.max_chunk)[profile]
+        self._profile = self._engine._profiles[profile]
         return True
 
     def set_device_memory(self, address, size):
@@ -88,9 +89,7 @@ class IExecutionContext(Checked):
 
     def set_input_shape(self, name, shape):
         self._shapes[name] = shape
-        declared = {
-            p.name: p.shape for p in self._engine._manifest.model.ports("model.onnx").inputs
-        }
+        declared = {port.name: port.shape for port in self._engine._ports.inputs}
         bounds = (self._profile.get(axis, (axis,)) for axis in declared.get(name, ["batch"]))
         return all(b[0] <= size <= b[-1] for b, size in zip(bounds, shape, strict=False))
 
@@ -100,8 +99,8 @@ class IExecutionContext(Checked):
 
     def execute_async_v3(self, stream):
         session, gpu = self._engine._session, self._engine._gpu
-        model, shapes = self._engine._manifest.model, self._shapes
-        ports, binding = model.ports("model.onnx"), session.io_binding()
+        states, shapes = self._engine._states, self._shapes
+        ports, binding = self._engine._ports, session.io_binding()
         sizes = {
             axis: size
             for port in ports.inputs
@@ -110,8 +109,8 @@ class IExecutionContext(Checked):
         }
         reads = [(port.name, port.dtype, shapes[port.name]) for port in ports.inputs]
         writes = [(port.name, port.dtype, port.sized(**sizes)) for port in ports.outputs]
-        reads += [(state.input, state.dtype, shapes[state.input]) for state in model.states]
-        writes += [(state.output, state.dtype, shapes[state.input]) for state in model.states]
+        reads += [(state.input, state.dtype, shapes[state.input]) for state in states]
+        writes += [(state.output, state.dtype, shapes[state.input]) for state in states]
         for bind, tensors in (binding.bind_input, reads), (binding.bind_output, writes):
             for name, dtype, shape in tensors:  # TensorRT needs all of them bound
                 bind(name, "cpu", 0, DTYPES[dtype].onnx, shape, self._addresses[name])
@@ -132,13 +131,23 @@ class IExecutionContext(Checked):
 class ICudaEngine(Checked):
     device_memory_size_v2 = 1024
 
-    def __init__(self, gpu, bundle, record):
-        self._gpu, self._manifest, self._record = gpu, bundle.manifest, record
-        self._session = ort.InferenceSession(bundle.graph(), providers=["CPUExecutionProvider"])
-        self._windows = []  # of each step that ran
+    def __init__(self, gpu, bundle, record, tail):
+        manifest, sizes = bundle.manifest, (record.max_batch, record.max_chunk)
+        if tail:
+            graph, self._ports, self._states = (
+                bundle.path / TAIL_FILES[tail],
+                manifest.tails[tail],
+                (),
+            )
+            self._profiles = [tail_profile(*sizes)]
+        else:
+            graph, self._ports = bundle.graph(), manifest.model.ports("model.onnx")
+            self._states, self._profiles = manifest.model.states, profiles(manifest, *sizes)
+        self._session = ort.InferenceSession(graph, providers=["CPUExecutionProvider"])
+        self._gpu, self._windows = gpu, []  # of each step that ran
 
     def get_aliased_input_tensor(self, name):
-        return {state.output: state.input for state in self._manifest.model.states}.get(name)
+        return {state.output: state.input for state in self._states}.get(name)
 
     def create_runtime_config(self):
         return IRuntimeConfig()
@@ -148,19 +157,20 @@ class ICudaEngine(Checked):
 
 
 class Runtime(Checked):
-    def __init__(self, engine):
-        self._engine = engine
+    def __init__(self, engines):
+        self._engines = engines  # by digest
 
     def deserialize_cuda_engine(self, content):
-        return self._engine
+        return self._engines[hashlib.sha256(content).hexdigest()]
 
 
 class HostTensorRt(SimpleNamespace):
     __hash__ = object.__hash__
 
     def __init__(self, gpu, bundle, record):
-        engine = ICudaEngine(gpu, bundle, record)
-        super().__init__(Runtime=lambda logger: Runtime(engine), windows=engine._windows)
+        engines = {tail: ICudaEngine(gpu, bundle, record, tail) for tail in record.files}
+        by_digest = {file.sha256: engines[tail] for tail, file in record.files.items()}
+        super().__init__(Runtime=lambda logger: Runtime(by_digest), windows=engines[None]._windows)
 
     def __getattr__(self, name):
         return getattr(tensorrt_rtx, name)

@@ -343,6 +343,10 @@ DRIVER(cuCtxGetCurrent(CUcontext *context), *context = contexts.empty() ? nullpt
 IN_CONTEXT(cuCtxPopCurrent(CUcontext *context), *context = contexts.back(), contexts.pop_back(), 0)
 IN_CONTEXT(cuStreamCreate(CUstream *stream, unsigned), make(stream))
 IN_CONTEXT(cuStreamSynchronize(CUstream), wait(__func__))
+IN_CONTEXT(cuEventCreate(CUevent *event, unsigned), make(event))
+IN_CONTEXT(cuEventDestroy(CUevent), 0)
+IN_CONTEXT(cuEventRecord(CUevent, CUstream), outside_capture(__func__))
+IN_CONTEXT(cuEventSynchronize(CUevent), wait(__func__))
 IN_CONTEXT(cuMemAlloc(CUdeviceptr *address, size_t size), allocate((void **)address, size, false, true))
 IN_CONTEXT(cuMemHostAlloc(void **address, size_t size, unsigned), allocate(address, size, true, true))
 IN_CONTEXT(cuMemFree(CUdeviceptr address), release((void *)address))
@@ -356,7 +360,10 @@ IN_CONTEXT(cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUst
            copy(stream, cudaMemcpyHostToDevice, (void *)to, from, size))
 IN_CONTEXT(cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream),
            copy(stream, cudaMemcpyDeviceToHost, to, (void *)from, size))
-IN_CONTEXT(cuMemcpy2DAsync(const CUDA_MEMCPY2D *c, CUstream stream),
+IN_CONTEXT(cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream),
+           copy(stream, cudaMemcpyDeviceToDevice, (void *)to, (void *)from, size))
+IN_CONTEXT(cuMemcpy3DAsync(const CUDA_MEMCPY3D *c, CUstream stream),
+           c->Depth != 1 ? fault("a copy of several planes") :
            copy(stream, cudaMemcpyDeviceToDevice, (void *)c->dstDevice, (void *)c->srcDevice,
                 c->WidthInBytes, c->Height, c->dstPitch, c->srcPitch))
 IN_CONTEXT(cuLaunchHostFunc(CUstream stream, CUhostFn function, void *data),

@@ -1,12 +1,15 @@
 """The CPU backend: ONNX Runtime, bound to NumPy buffers."""
 
+import copy
 import ctypes
 import mmap
 import platform
 import warnings
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import onnxruntime as ort
@@ -16,14 +19,19 @@ from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.dtypes import DTYPES
 from engram_deploy.bundle.manifest import PORTABLE_GRAPH_FILE, WEIGHTS_FILE, StateSpec
 from engram_deploy.bundle.mapped_file import MappedFile
+from engram_deploy.bundle.ports import Ports
+from engram_deploy.bundle.tails import NEXT, TAIL_FILES, TailName
 from engram_deploy.errors import BackendError, OutOfMemoryError
-from engram_deploy.runtimes.backends.base import Buffer, Limits
+from engram_deploy.runtimes.backends.base import Arrays, Buffer, Limits, Tail, all_buffers
 from engram_deploy.runtimes.backends.ort_session import open_session, run_bound, session_options
 from engram_deploy.runtimes.backends.shared_weights import SharedWeights
 
+_PROVIDER = "CPUExecutionProvider"
+Sessions = Mapping[TailName | None, ort.InferenceSession]  # the model's is under None
+
 
 class CpuBackend:
-    name = "cpu"
+    name = identity = "cpu"
     limits = Limits(
         max_chunk=256, step_tokens=512, step_cost=16, draft_widths=(1, 2, 3, 4, 5, 6, 8, 12, 16)
     )
@@ -43,6 +51,10 @@ class CpuBackend:
             )
         self._states, self._threads = bundle.manifest.model.states, threads
         self._is_encoder = bundle.manifest.model.kind == "encoder"
+        if not self._is_encoder:  # more would no longer fit a CPU's cache
+            self.limits = replace(self.limits, pass_tokens=self.limits.step_tokens)
+        self.tails: dict[TailName, Ports] = {}  # results are on the host already
+        self._tail_sessions: dict[TailName, ort.InferenceSession] = {}
         self.graph_name = rewritten[0] if rewritten else bundle.graph(PORTABLE_GRAPH_FILE).name
         self._content = rewritten[1] if rewritten else None
         self.ports = bundle.manifest.model.ports(self.graph_name)
@@ -59,7 +71,15 @@ class CpuBackend:
             ctypes.CDLL(None).malloc_trim(0)
 
     def allocate(self, rows: int, capacity: int) -> "CpuState":
-        return CpuState(self._session, self._weights, self._states, rows, capacity)
+        sessions = {None: self._session} | self._tail_sessions
+        return CpuState(sessions, self._weights, self._states, rows, capacity)
+
+    def open_tails(self, bundle: Bundle) -> None:
+        """Has it run the tails as a GPU does, so that they can be checked."""
+        self.tails = bundle.manifest.tails
+        for name in self.tails:
+            graph = bundle.path / TAIL_FILES[name]
+            self._tail_sessions[name] = open_session(graph, session_options(1), _PROVIDER, {})
 
     def close(self) -> None:
         self._session = None
@@ -80,34 +100,42 @@ class CpuBackend:
             options.enable_mem_pattern = False  # or a repeated shape takes its memory twice
         change(options)
         return self._weights.read_by(
-            lambda: open_session(graph, options, "CPUExecutionProvider", {}, self._content)
+            lambda: open_session(graph, options, _PROVIDER, {}, self._content)
         )
 
 
 class CpuState:
     def __init__(
         self,
-        session: ort.InferenceSession,
+        sessions: Sessions,
         weights: MappedFile,
         states: tuple[StateSpec, ...],
         rows: int,
         capacity: int,
     ) -> None:
-        self._session, self._weights = session, weights
-        size = sum(state.nbytes(rows, capacity) for state in states)
-        if size > (memory := psutil.virtual_memory().total):
-            raise OutOfMemoryError(
-                f"{rows:,} rows of {capacity:,} tokens need {size / 1e9:,.1f} GB of state, and "
-                f"this machine has {memory / 1e9:,.1f} GB of memory. Use fewer rows or a smaller "
-                "max_length."
-            )
-        self._buffers = {state: _lazy_zeros(state, rows, capacity) for state in states}
+        self._sessions, self._weights, self._states = sessions, weights, states
+        self._pages: dict[StateSpec, mmap.mmap] = {}
+        self._buffers: dict[StateSpec, np.ndarray] = {}
+        self._lay_out(rows, capacity, {})
 
     def bind(
-        self, rows: range, inputs: list[Buffer], outputs: list[Buffer], repeated: bool
+        self,
+        rows: range,
+        inputs: list[Buffer],
+        outputs: list[Buffer],
+        repeated: bool,
+        tail: Tail | None = None,
     ) -> "CpuCall":
         views = {state: buffer[rows.start : rows.stop] for state, buffer in self._buffers.items()}
-        return CpuCall(self._session, self._weights, views, inputs, outputs)
+        return CpuCall(self._sessions, self._weights, views, inputs, outputs, tail)
+
+    def reused(self, rows: int, capacity: int, homes: Mapping[StateSpec, StateSpec]) -> Self:
+        (other := copy.copy(self))._lay_out(rows, capacity, homes)
+        return other
+
+    def clear_leads(self) -> None:
+        for state, buffer in self._buffers.items():
+            buffer[:, :, : state.lead] = 0
 
     def copy_row(self, row: int, source: "CpuState", source_row: int, length: int) -> None:
         for state, buffer in self._buffers.items():
@@ -119,41 +147,98 @@ class CpuState:
             buffer[row, :, state.lead + start :] = 0
 
     def close(self) -> None:
-        self._session, self._buffers = None, {}
+        self._sessions, self._buffers, self._pages = {}, {}, {}
+
+    def _lay_out(self, rows: int, capacity: int, homes: Mapping[StateSpec, StateSpec]) -> None:
+        places = {state: homes.get(state, state) for state in self._states}
+        sizes = {home: home.nbytes(rows, capacity) for home in places.values()}
+        if (size := sum(sizes.values())) > (memory := psutil.virtual_memory().total):
+            raise OutOfMemoryError(
+                f"{rows:,} rows of {capacity:,} tokens need {size / 1e9:,.1f} GB of state, and "
+                f"this machine has {memory / 1e9:,.1f} GB of memory. Use fewer rows or a smaller "
+                "max_length."
+            )
+        for home, size in sizes.items():
+            if (held := len(self._pages.get(home, b""))) < size:
+                # It takes memory as positions fill, where NumPy's huge pages would take it all.
+                self._pages[home] = mmap.mmap(-1, max(size, 2 * held), access=mmap.ACCESS_COPY)
+        self._buffers = {
+            state: np.ndarray(
+                state.shape(rows, capacity), DTYPES[state.dtype].numpy, self._pages[home]
+            )
+            for state, home in places.items()
+        }
 
 
 class CpuCall:
     def __init__(
         self,
-        session: ort.InferenceSession,
+        sessions: Sessions,
         weights: MappedFile,
         states: dict[StateSpec, np.ndarray],
         inputs: list[Buffer],
         outputs: list[Buffer],
+        tail: Tail | None,
     ) -> None:
-        self.arrays = {b.name: np.empty(b.shape, b.dtype) for b in inputs + outputs}
-        binding = session.io_binding()
-        self._weights, self._run = weights, partial(run_bound, session, binding)
-        self._states = states  # the binding holds bare addresses
-        # One buffer as both past and present is what makes the operators work in place.
-        reads = {p.name: self.arrays[p.name] for p in inputs} | {s.input: states[s] for s in states}
-        writes = {p.name: self.arrays[p.name] for p in outputs}
-        writes |= {s.output: states[s] for s in states}
-        try:
-            for bind, arrays in (binding.bind_input, reads), (binding.bind_output, writes):
-                for name, array in arrays.items():
-                    bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-        except RuntimeError as error:
-            raise BackendError(f"The graph does not match its manifest: {error}") from error
+        self._sessions, self._weights, self._states = sessions, weights, states
+        self._inputs, self._outputs, self._tail = inputs, outputs, tail
 
-    def run(self) -> None:
-        self._weights.read_by(self._run)
+    @property
+    def arrays(self) -> Arrays:
+        return self._own[0]
+
+    def run(self, steps: int = 1) -> None:
+        arrays, run = self._own
+        run()
+        for _ in range(1, steps):
+            for name in (name for name in arrays if name.startswith(NEXT)):
+                arrays[name.removeprefix(NEXT)][...] = arrays[name]
+            run()
 
     def fetch(self, name: str, rows: Iterable[int]) -> None:
         """Every output is on the host already."""
 
+    def start(self, fill: Callable[[Arrays], None]) -> Callable[[], Arrays]:
+        arrays, run = self._bound()
+        fill(arrays)
+        run()
+        return lambda: arrays
 
-def _lazy_zeros(state: StateSpec, rows: int, capacity: int) -> np.ndarray:
-    """Takes memory as positions fill. NumPy's huge pages would take it for the whole context."""
-    pages = mmap.mmap(-1, state.nbytes(rows, capacity), access=mmap.ACCESS_COPY)
-    return np.frombuffer(pages, DTYPES[state.dtype].numpy).reshape(state.shape(rows, capacity))
+    @cached_property
+    def _own(self) -> tuple[Arrays, Callable[[], None]]:
+        return self._bound()
+
+    def _bound(self) -> tuple[Arrays, Callable[[], None]]:
+        """New arrays, and a step on them. The binding holds their bare addresses."""
+        inputs, outputs = all_buffers(self._inputs, self._outputs, tail := self._tail)
+        arrays = {b.name: np.empty(b.shape, b.dtype) for b in inputs + outputs}
+        # One buffer as both past and present is what makes the operators work in place.
+        reads = {b.name: arrays[b.name] for b in self._inputs}
+        reads |= {state.input: view for state, view in self._states.items()}
+        writes = {b.name: arrays[b.name] for b in self._outputs}
+        writes |= {state.output: view for state, view in self._states.items()}
+        model = partial(self._weights.read_by, _runner(self._sessions[None], reads, writes))
+        if tail is None:
+            return arrays, model
+        sides = (
+            {b.name: arrays[tail.buffer_of(b.name)] for b in side}
+            for side in (tail.inputs, tail.outputs)
+        )
+        finish = _runner(self._sessions[tail.name], *sides)
+
+        def both() -> None:
+            model()
+            finish()
+
+        return arrays, both
+
+
+def _runner(session: ort.InferenceSession, reads: Arrays, writes: Arrays) -> Callable[[], None]:
+    binding = session.io_binding()
+    try:
+        for bind, arrays in (binding.bind_input, reads), (binding.bind_output, writes):
+            for name, array in arrays.items():
+                bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+    except RuntimeError as error:
+        raise BackendError(f"The graph does not match its manifest: {error}") from error
+    return partial(run_bound, session, binding)

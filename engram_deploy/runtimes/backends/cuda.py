@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +12,13 @@ import onnxruntime as ort
 from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.dtypes import DTYPES
 from engram_deploy.bundle.manifest import CUDA_GRAPH_FILE, PORTABLE_GRAPH_FILE, WEIGHTS_FILE
+from engram_deploy.bundle.ports import CACHE_WINDOW
+from engram_deploy.bundle.tails import TAIL_FILES, TailName
 from engram_deploy.errors import BackendError, listing, pip_install
 from engram_deploy.runtimes.backends.base import Limits
 from engram_deploy.runtimes.backends.device import Device
-from engram_deploy.runtimes.backends.device_state import Binding, DeviceState
+from engram_deploy.runtimes.backends.device_call import Binding
+from engram_deploy.runtimes.backends.device_state import DeviceState
 from engram_deploy.runtimes.backends.ort_session import open_session, run_bound, session_options
 
 PROVIDER = "CUDAExecutionProvider"
@@ -28,35 +32,49 @@ _SHAPE_OPERATORS = {
 
 class CudaBackend:
     name = "cuda"
-    limits = Limits(max_chunk=256, step_tokens=2048, step_cost=256)
+    limits = Limits(
+        max_chunk=256, step_tokens=2048, step_cost=256, pass_logits=1 << 27, queues=True
+    )
 
     def __init__(self, bundle: Bundle, device: Device, threads: int | None) -> None:
         device.check_holds(bundle.manifest.files[WEIGHTS_FILE].size)
-        self._device, self._states = device, bundle.manifest.model.states
-        graph = bundle.graph(CUDA_GRAPH_FILE, PORTABLE_GRAPH_FILE)
-        self.graph_name, self.ports = graph.name, bundle.manifest.model.ports(graph.name)
-        self._session = open_cuda_session(graph, device, threads)
+        model, graph = bundle.manifest.model, bundle.graph(CUDA_GRAPH_FILE, PORTABLE_GRAPH_FILE)
+        self._device, self._states = device, model.states
+        self._captures = model.kind == "decoder" or model.replays
+        self.graph_name, self.ports = graph.name, model.ports(graph.name)
+        self.tails, self.identity = bundle.manifest.tails, f"{device.identity} {ort.__version__}"
+        # Attention that is not fused holds each token's scores against its whole row.
+        tokens = self.limits.step_tokens if self.ports.has(CACHE_WINDOW) else device.pass_tokens
+        self.limits = replace(self.limits, pass_tokens=tokens, pass_chunk=tokens)
+        graphs = {None: graph} | {name: bundle.path / TAIL_FILES[name] for name in self.tails}
+        self._sessions = {
+            name: open_cuda_session(path, device, threads if name is None else 1)
+            for name, path in graphs.items()
+        }
         self._options = ort.RunOptions()
         # A run only enqueues its kernels, so that we can capture it. ONNX Runtime's own graphs
         # belong to one thread, refuse an If, and are never freed.
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
     def allocate(self, rows: int, capacity: int) -> DeviceState:
-        return DeviceState(self._device, self._prepare, self._states, rows, capacity)
+        return DeviceState(
+            self._device, self._prepare, self._states, rows, capacity, self._captures
+        )
 
     def close(self) -> None:
         with self._device.current():
-            self._session = None
+            self._device.synchronize()  # a job that was given up may have left steps running
+            self._sessions = {}
 
     def _prepare(
-        self, inputs: list[Binding], outputs: list[Binding], captured: bool
+        self, tail: TailName | None, inputs: list[Binding], outputs: list[Binding], captured: bool
     ) -> Callable[[], None]:
-        binding = self._session.io_binding()
+        binding = (session := self._sessions[tail]).io_binding()
         for bind, tensors in (binding.bind_input, inputs), (binding.bind_output, outputs):
             for t in tensors:
                 element = DTYPES[t.dtype].onnx
                 bind(t.name, DEVICE_TYPE, self._device.index, element, t.shape, t.address)
-        return partial(run_bound, self._session, binding, self._options)
+        return partial(run_bound, session, binding, self._options)
 
 
 def open_cuda_session(graph: Path, device: Device, threads: int | None) -> ort.InferenceSession:
@@ -79,10 +97,11 @@ def open_cuda_session(graph: Path, device: Device, threads: int | None) -> ort.I
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     options.enable_mem_pattern = False  # or the second run of a shape, the captured one, allocates
     settings = {
-        "device_id": device.index,
         "user_compute_stream": str(device.stream),
         "use_tf32": 0,  # on by default, and 1e-3 away from fp32
     }
+    if device.index:  # given any, ONNX Runtime warns on stderr that it has no plugin for it
+        settings["device_id"] = device.index
     with device.current():
         session = open_session(graph, options, PROVIDER, settings)
     if misplaced := compute_elsewhere(session, PROVIDER):

@@ -96,6 +96,7 @@ class Device:
         )
         self.total_memory: int = self.call("cuDeviceTotalMem", handle)
         self.cuda_version = _cuda_version(self.driver)
+        self.identity = f"{self} {self.cuda_version}"
         # One step at a time on each GPU, since steps share its stream and their scratch memory.
         self._lock, self._depth = threading.RLock(), 0
         self._dropped: deque[tuple[str, Any]] = deque()
@@ -107,6 +108,11 @@ class Device:
 
     def __str__(self) -> str:
         return f"{self.name} (sm_{self.capability})"
+
+    @property
+    def pass_tokens(self) -> int:
+        """Of a job's step: enough to fill a large GPU, and few enough to fit a small one."""
+        return min(max(1 << (self.total_memory >> 20).bit_length() - 1, 4096), 32768)
 
     def check_holds(self, size: int) -> None:
         """Refuses weights that cannot fit, before any of them is read."""
@@ -165,12 +171,15 @@ class Device:
         self, to: int, pitch: int, source: int, source_pitch: int, width: int, height: int
     ) -> None:
         """Copies `height` runs of `width` bytes within the device. A pitch is a run's spacing."""
-        copy = self.driver.CUDA_MEMCPY2D()
+        copy = self.driver.CUDA_MEMCPY3D()  # the 2-D copy may refuse a pitch that it did not choose
         copy.srcMemoryType = copy.dstMemoryType = self.driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
-        copy.dstDevice, copy.dstPitch = to, pitch
-        copy.srcDevice, copy.srcPitch = source, source_pitch
-        copy.WidthInBytes, copy.Height = width, height
-        self.call("cuMemcpy2DAsync", copy, self.stream)
+        copy.dstDevice, copy.dstPitch, copy.dstHeight = to, pitch, height
+        copy.srcDevice, copy.srcPitch, copy.srcHeight = source, source_pitch, height
+        copy.WidthInBytes, copy.Height, copy.Depth = width, height, 1
+        self.call("cuMemcpy3DAsync", copy, self.stream)
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        self.call("cuMemcpyDtoDAsync", to, source, size, self.stream)
 
     def clear_2d(self, to: int, pitch: int, width: int, height: int) -> None:
         self.call("cuMemsetD2D8Async", to, pitch, 0, width, height, self.stream)
@@ -217,6 +226,21 @@ class DeviceMemory:
             self.address = int(device.call("cuMemAlloc", max(size, 1)))
             device.free_with(self, "cuMemFree", self.address)
             device.call("cuMemsetD8Async", self.address, 0, size, device.stream)
+
+
+class Event:
+    """A point in the stream, which the host can wait for while later work goes on."""
+
+    def __init__(self, device: Device) -> None:
+        flags = device.driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        self._device, self._handle = device, device.call("cuEventCreate", flags)
+        device.free_with(self, "cuEventDestroy", self._handle)
+
+    def record(self) -> None:
+        self._device.call("cuEventRecord", self._handle, self._device.stream)
+
+    def wait(self) -> None:
+        self._device.call("cuEventSynchronize", self._handle)
 
 
 _OPENED: dict[int, Device] = {}

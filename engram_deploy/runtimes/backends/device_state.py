@@ -1,42 +1,19 @@
-"""What the GPU backends share: state in fixed device buffers, and steps replayed as one graph."""
+"""What the GPU backends share: state in fixed device buffers."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from itertools import accumulate
-
-import numpy as np
+import copy
+from collections.abc import Callable, Mapping
+from typing import Self
 
 from engram_deploy.bundle.manifest import StateSpec
+from engram_deploy.bundle.tails import TailName
 from engram_deploy.errors import BackendError
-from engram_deploy.runtimes.backends.base import Buffer, Shape
+from engram_deploy.runtimes.backends.base import Buffer, Tail, all_buffers
 from engram_deploy.runtimes.backends.device import Device, DeviceMemory
+from engram_deploy.runtimes.backends.device_call import Binding, CallMemory, DeviceCall
 
-_ALIGNMENT = 256  # TensorRT's, for every tensor
-_SMALLEST_WORKSPACE = 1 << 20
-_LARGEST_PINNED = 64 << 20  # pinning is slow, and takes memory that the system cannot reclaim
-
-
-@dataclass(frozen=True)
-class Binding:
-    name: str
-    dtype: str
-    shape: Shape
-    address: int
-
-
-# Given inputs, outputs and whether the step will be captured: a function that enqueues it.
-Prepare = Callable[[list[Binding], list[Binding], bool], Callable[[], None]]
-
-
-class Workspace:
-    """Memory for a step's inputs and outputs, laid out alike on the host and the device."""
-
-    def __init__(self, device: Device, size: int) -> None:
-        self.pinned = size <= _LARGEST_PINNED
-        if self.pinned:
-            size = max(_SMALLEST_WORKSPACE, 1 << (size - 1).bit_length())
-        self.memory = DeviceMemory(device, size)
-        self.host = device.pinned(size) if self.pinned else np.empty(size, np.uint8)
+# Given a tail's name or None for the model, its inputs and outputs, and whether the step will be
+# captured: a function that enqueues that graph.
+Prepare = Callable[[TailName | None, list[Binding], list[Binding], bool], Callable[[], None]]
 
 
 class DeviceState:
@@ -49,30 +26,50 @@ class DeviceState:
         capacity: int,
         captures: bool = True,
     ) -> None:
-        self._device, self._capacity, self._captures = device, capacity, captures
+        self._device, self._states, self._captures = device, states, captures
         self._prepare: Prepare | None = prepare
-        self._buffers = {s: DeviceMemory(device, s.nbytes(rows, capacity)) for s in states}
-        self._workspace: Workspace | None = None
+        self._blocks: dict[StateSpec, DeviceMemory] = {}
+        self._buffers: dict[StateSpec, DeviceMemory] = {}
+        self._memory = CallMemory(device)
+        self._lay_out(rows, capacity, {})
 
     def bind(
-        self, rows: range, inputs: list[Buffer], outputs: list[Buffer], repeated: bool
-    ) -> "DeviceCall":
+        self,
+        rows: range,
+        inputs: list[Buffer],
+        outputs: list[Buffer],
+        repeated: bool,
+        tail: Tail | None = None,
+    ) -> DeviceCall:
         if self._prepare is None:
             raise BackendError("This batch is closed.")
-        size = sum(map(_aligned, inputs + outputs))
-        if self._workspace is None or self._workspace.memory.size < size:
-            self._workspace = Workspace(self._device, size)  # earlier calls keep the smaller one
-        captured = repeated and self._captures and self._workspace.pinned
-        call = DeviceCall(self._device, self._workspace, inputs, outputs, captured)
-        reads, writes = ([call.bindings[b.name] for b in side] for side in (inputs, outputs))
+        captured = repeated and self._captures
+        call = DeviceCall(self._memory, *all_buffers(inputs, outputs, tail), captured)
+        reads, writes = ([call.binding(b) for b in side] for side in (inputs, outputs))
         for state in self._buffers:
             address, _ = self._locate(state, rows.start, -state.lead)
             view = state.dtype, state.shape(len(rows), self._capacity), address
             reads.append(Binding(state.input, *view))
             writes.append(Binding(state.output, *view))
         with self._device.current():
-            call.enqueue = self._prepare(reads, writes, captured)
+            call.graphs.append(self._prepare(None, reads, writes, captured))
+            if tail:
+                reads, writes = (
+                    [call.binding(b, tail.buffer_of(b.name)) for b in side]
+                    for side in (tail.inputs, tail.outputs)
+                )
+                call.graphs.append(self._prepare(tail.name, reads, writes, captured))
         return call
+
+    def reused(self, rows: int, capacity: int, homes: Mapping[StateSpec, StateSpec]) -> Self:
+        (other := copy.copy(self))._lay_out(rows, capacity, homes)
+        return other
+
+    def clear_leads(self) -> None:
+        with self._device.current():
+            for state in {memory: s for s, memory in self._buffers.items() if s.lead}.values():
+                width, height = state.lead * state.position_bytes, self._rows * state.heads
+                self._device.clear_2d(*self._locate(state, 0, -state.lead), width, height)
 
     def copy_row(self, row: int, source: "DeviceState", source_row: int, length: int) -> None:
         with self._device.current():
@@ -87,69 +84,20 @@ class DeviceState:
                 self._device.clear_2d(*self._locate(state, row, start), width, state.heads)
 
     def close(self) -> None:
-        self._prepare, self._buffers, self._workspace = None, {}, None
+        self._prepare, self._buffers, self._blocks = None, {}, {}
+        self._memory = CallMemory(self._device)
+
+    def _lay_out(self, rows: int, capacity: int, homes: Mapping[StateSpec, StateSpec]) -> None:
+        self._rows, self._capacity, self._buffers = rows, capacity, {}
+        for state in self._states:
+            home, size = homes.get(state, state), state.nbytes(rows, capacity)
+            if (held := self._blocks[home].size if home in self._blocks else 0) < size:
+                # Earlier layouts keep the smaller block, so it grows by a good share.
+                self._blocks[home] = DeviceMemory(self._device, max(size, held + held // 2))
+            self._buffers[state] = self._blocks[home]
 
     def _locate(self, state: StateSpec, row: int, position: int) -> tuple[int, int]:
         """The address of a position in a row's first head, and the distance to the next head's."""
         pitch = (self._capacity + state.lead) * state.position_bytes
         start = self._buffers[state].address + row * state.heads * pitch
         return start + (state.lead + position) * state.position_bytes, pitch
-
-
-class DeviceCall:
-    """One copy to the device, the graph, and one copy back."""
-
-    enqueue: Callable[[], None]
-
-    def __init__(
-        self,
-        device: Device,
-        workspace: Workspace,
-        inputs: list[Buffer],
-        outputs: list[Buffer],
-        captured: bool,
-    ) -> None:
-        self._device, self._workspace, self._captured = device, workspace, captured
-        self._replay: Callable[[], None] | None = None
-        sent, received = ([b for b in side if b.copied] for side in (inputs, outputs))
-        buffers = [*sent, *received, *(b for b in inputs + outputs if not b.copied)]
-        starts = dict(zip(buffers, accumulate(map(_aligned, buffers), initial=0), strict=False))
-        self.arrays = {
-            b.name: np.ndarray(b.shape, b.dtype, workspace.host, starts[b]) for b in starts
-        }
-        self.bindings = {
-            b.name: Binding(b.name, b.dtype, b.shape, workspace.memory.address + starts[b])
-            for b in starts
-        }
-        self._sent, self._received = (
-            slice(starts[side[0]], starts[side[-1]] + side[-1].nbytes) if side else slice(0, 0)
-            for side in (sent, received)
-        )
-
-    def run(self) -> None:
-        with self._device.current():
-            try:
-                (self._replay or self._step)()
-            finally:  # also after a failure, since the next call reuses the workspace
-                self._device.synchronize()
-            # The plain run has let the library allocate and choose kernels. Capturing runs nothing.
-            if self._captured and self._replay is None:
-                self._replay = self._device.capture(self._step)
-
-    def fetch(self, name: str, rows: Iterable[int]) -> None:
-        array, address = self.arrays[name], self.bindings[name].address
-        with self._device.current():
-            for row in rows:
-                self._device.download(array[row], address + row * array.strides[0])
-            self._device.synchronize()
-
-    def _step(self) -> None:
-        host, address = self._workspace.host, self._workspace.memory.address
-        self._device.upload(address + self._sent.start, host[self._sent])
-        self.enqueue()
-        if self._received.stop:
-            self._device.download(host[self._received], address + self._received.start)
-
-
-def _aligned(buffer: Buffer) -> int:
-    return buffer.nbytes + -buffer.nbytes % _ALIGNMENT
