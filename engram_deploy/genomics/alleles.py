@@ -27,7 +27,7 @@ _POSITION = re.compile(r"(\d{1,18}|\d{1,3}(?:[,'\s]\d{3}){1,5})(?:[.,]00?)?", re
 _EXPONENT = re.compile(r"\d(?:\.(\d{1,18}))?([eE])\+?(\d\d?)", re.ASCII)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Allele:
     chrom: str
     pos: int  # of the first base of `ref`, counted from 1
@@ -47,7 +47,9 @@ def read_alleles(path: PathLike) -> Iterator[Allele]:
         for number, line in chain(start[skipped:], lines):
             place, cells = f"{name}, line {number:,}", _cells(line, delimiter, max(columns))
             # Files joined with `cat` repeat their header.
-            if any(cells) and not line.startswith("#") and _named_columns(cells) != columns:
+            has_position = "".join(cells[columns[1] :][:1]).isdecimal()
+            is_header = not has_position and _named_columns(cells) == columns
+            if any(cells) and not (is_header or line.startswith("#")):
                 yield from _alleles(cells, columns, place)
 
 
@@ -124,7 +126,7 @@ def _alleles(cells: list[str], columns: tuple[int, ...], place: str) -> Iterator
     for label, value in zip(("chrom", "pos", "ref", "alt"), values, strict=True):
         if not value:
             raise InputError(f"{place}: {label} is missing.")
-        if re.search("[\udc80-\udcff]", value):
+        if not value.isascii() and re.search("[\udc80-\udcff]", value):
             raise InputError(f"{place}: {value[:40]!a} is not UTF-8. Save the file as UTF-8.")
     chrom, pos, ref, alts = values
     position = _position(pos, place)

@@ -13,6 +13,7 @@ from engram_deploy.genomics.pooling import pooled, window_outputs
 from engram_deploy.genomics.runners import Runner
 from engram_deploy.genomics.windows import Cutting, room
 from engram_deploy.options import Pooling
+from engram_deploy.runtimes.batching import Mean
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,17 +62,13 @@ def embed(
     """
     output, width = pooled_output(model, pooling)
     cutting = Cutting.tiles(room(model, window))
-    outputs = window_outputs(
-        model, fasta, cutting, output, token_mean, strict, first_only=pooling == "cls"
-    )
+    outputs = window_outputs(model, fasta, cutting, Mean(output), strict, pooling == "cls")
     return (
-        Embedding(name, np.full(width, np.nan if mean is None else mean, np.float32))
+        Embedding(
+            name, np.full(width, np.nan, np.float32) if mean is None else mean.astype(np.float32)
+        )
         for name, mean in pooled(outputs)
     )
-
-
-def token_mean(states: np.ndarray) -> np.ndarray:
-    return states.mean(0, dtype=np.float64)
 
 
 def pooled_output(model: Runner, pooling: Pooling) -> tuple[str, int]:
@@ -88,12 +85,10 @@ def pooled_output(model: Runner, pooling: Pooling) -> tuple[str, int]:
 
 def _hidden_state(model: Runner) -> tuple[str, int]:
     described = model.bundle.manifest.model
+    if described.hidden_state:
+        return described.hidden_state
     if described.kind == "decoder":
-        return HIDDEN, described.spec.dim
-    layers = [port for port in described.outputs if port.name.startswith("hidden_states.")]
-    port = described.output(HIDDEN) or (layers[-1] if layers else None)
-    if port and port.shape[:-1] == ("batch", "length") and isinstance(width := port.shape[-1], int):
-        return port.name, width
+        raise InputError("This bundle's format has no hidden state. Export the model again.")
     raise InputError(
         f"This bundle has no output {HIDDEN} of shape [batch, length, width]. Export a module that "
         "returns one under that name."

@@ -1,6 +1,7 @@
 """Reading FASTA in pieces. The usual readers hold a whole record, and a chromosome is 250 MB."""
 
 import io
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -12,9 +13,10 @@ from engram_deploy.genomics.streams import input_name, open_input
 
 MAX_HEADER = 1 << 20
 _PIECE = 1 << 12
+_STRAY_BYTE = re.compile("[\0\udc80-\udcff]")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Record:
     name: str  # the header's first word
     lines: Iterator[str]  # a long one comes in parts; read them before the next record
@@ -72,7 +74,7 @@ def _name(header: str, place: str) -> str:
         raise InputError(f"{place}: the header is over {MAX_HEADER:,} characters long.")
     if not words:
         raise InputError(f"{place}: the header has no name after its '>'.")
-    if any("\udc80" <= letter <= "\udcff" or letter == "\0" for letter in words[0]):
+    if _STRAY_BYTE.search(words[0]):
         raise InputError(
             f"{place}: the name {words[0][:40]!a} is not UTF-8. Save the file as UTF-8."
         )

@@ -1,18 +1,15 @@
 """The log-probabilities of tokens: each given those before it, or given all the others."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from engram_deploy.bundle.ports import LOGITS
-from engram_deploy.genomics.batches import BATCH_LOGITS, Row, groups, run_rows
-from engram_deploy.genomics.runners import Runner, mapped
+from engram_deploy.genomics.runners import Runner, in_order, run_tasks, task_groups
 from engram_deploy.genomics.windows import Window, framed
-from engram_deploy.runtimes import Batch, Model
-from engram_deploy.runtimes.decoding.logprobs import log_probabilities
+from engram_deploy.runtimes.batching import LogProbabilities, Row
 
-_CACHED_TOKENS = 8192  # bounds a batch's state; a single window may be longer
-_MASKED_TOKENS = 1 << 18  # bounds the masked copies of a window that are held at once
+_CPU_TOKENS = 8192  # of a causal model's task
+_MASKED_TOKENS = 1 << 18  # bounds the masked copies of windows that are held at once
 
 # Each window, in order, with the log-probability of each of its own tokens. NaN marks no score.
 Scored = Iterator[tuple[Window, np.ndarray]]
@@ -21,102 +18,59 @@ Scored = Iterator[tuple[Window, np.ndarray]]
 def causal_scores(
     model: Runner, windows: Iterable[Window], finish: Callable[[int], None]
 ) -> Scored:
-    tasks = (
-        (group, [(window.tokens.ids, window.own.start) for window in group])
-        for group in groups(windows, lambda w: len(w.tokens), _CACHED_TOKENS, model.rows_at_once)
-    )
-    for group, values in mapped(model, _given_those_before, tasks):
-        finish(sum(window.tokens[window.own].letters for window in group))
-        yield from zip(group, values, strict=True)
+    def task(group: list[Window]) -> tuple[list[Window], list[Row]]:
+        return group, [causal_row(w.tokens.ids, w.own.start) for w in group if w.has_tokens]
 
-
-def _given_those_before(model: Model, rows: list[tuple[np.ndarray, int]]) -> list[np.ndarray]:
-    """Each row is its ids, and the first of them to score."""
-    with model.batch(len(rows), max(1, *(len(ids) for ids, _ in rows))) as batch:
-        batch.feed([ids[: first - 1] for ids, first in rows])
-        return _after_the_first(batch, [ids[first - 1 :] for ids, first in rows], model.vocab_size)
+    tasks = map(task, task_groups(model, windows, lambda w: len(w.tokens), _CPU_TOKENS))
+    for group, found in run_tasks(model, tasks, LogProbabilities()):
+        results = in_order(found)
+        finish(sum(window.letters for window in group))
+        for window in group:
+            yield (
+                window,
+                next(results)[:, 0].astype(np.float64) if window.has_tokens else np.empty(0),
+            )
 
 
 def masked_scores(
     model: Runner, windows: Iterable[Window], finish: Callable[[int], None]
 ) -> Scored:
     """Each token is masked in a pass of its own. An unknown one is only context."""
-    codec = model.text_codec()
+    codec, mask_id = model.text_codec(), model.bundle.manifest.model.head.mask_id
     shift = len(codec.start_ids)
 
-    def tasks() -> Iterator[tuple[tuple[Window, np.ndarray, bool], tuple[np.ndarray, list[int]]]]:
+    def passes() -> Iterator[tuple[Window, np.ndarray, int, Row | None]]:
+        """A window with its scores, and a token's place and row. The last has no row."""
         for window in windows:
-            ids, values = framed(codec, window.tokens.ids), np.full(len(window.tokens), np.nan)
-            places = range(len(window.tokens))[window.own]
-            known = (shift + p for p in places if window.tokens.ids[p] != codec.unknown_id)
-            parts = list(groups(known, lambda _: 1, _MASKED_TOKENS // max(1, len(ids)))) or [[]]
-            for positions in parts:
-                yield (window, values, positions is parts[-1]), (ids, positions)
+            own, values = window.tokens.ids, np.full(len(window.tokens), np.nan)
+            ids = framed(codec, own)
+            for place in range(len(own))[window.own]:
+                if own[place] != codec.unknown_id:
+                    yield (
+                        window,
+                        values,
+                        place,
+                        masked_row(ids, shift + place, mask_id, [own[place]]),
+                    )
+            yield window, values, 0, None
 
-    for (window, values, is_last), scored in mapped(model, _given_the_others, tasks()):
-        for position, value in scored:
-            place = position - shift
-            values[place] = value
-            finish(window.tokens[place : place + 1].letters)
-        if is_last:
-            yield window, values[window.own]
-
-
-def _given_the_others(
-    model: Model, task: tuple[np.ndarray, list[int]]
-) -> Iterator[tuple[int, float]]:
-    """Each of these positions of the ids, and the log-probability of the id that is there."""
-    ids, positions = task
-    for index, logits in run_rows(model, [masked(model, ids, p) for p in positions], LOGITS):
-        position = positions[index]
-        yield position, float(log_probabilities(logits, ids[[position], None])[0, 0])
+    parts = task_groups(model, passes(), lambda entry: len(entry[1]), _MASKED_TOKENS)
+    tasks = ((part, [row for *_, row in part if row]) for part in parts)
+    for part, found in run_tasks(model, tasks, LogProbabilities()):
+        scored = [entry for entry in part if entry[-1]]
+        for index, logprob in found:
+            window, values, place, _ = scored[index]
+            values[place] = logprob.item()
+            finish(window.tokens.spans.item(place, 1) - window.tokens.spans.item(place, 0))
+        yield from ((window, values[window.own]) for window, values, _, row in part if not row)
 
 
-def masked(model: Model, ids: np.ndarray, position: int) -> Row:
+def causal_row(ids: np.ndarray, first: int, forks: bool = False) -> Row:
+    """Scores the ids from `first` on. The logits after a token score the next, so one is not fed."""
+    return Row(ids[:-1], range(first - 1, len(ids) - 1), ids[first:, None], forks)
+
+
+def masked_row(ids: np.ndarray, position: int, mask_id: int | None, targets: list[int]) -> Row:
     hidden = ids.copy()
-    hidden[position] = model.bundle.manifest.model.head.mask_id
-    return Row(hidden, range(position, position + 1))
-
-
-def likelihood_ratios(model: Model, choices: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
-    """For each list of rows: the log-likelihood of each, less that of the first.
-
-    What the rows of a list start with is the same in each, and is run once.
-    """
-    ratios: list[np.ndarray] = []
-    for group in groups(
-        choices, lambda rows: max(map(len, rows)), _CACHED_TOKENS, model.rows_at_once
-    ):
-        # The logits after the last shared token score the first that differs.
-        shared = [max(0, shared_length(rows) - 1) for rows in group]
-        totals = np.zeros((len(group), max(map(len, group))))
-        with model.batch(len(group), max(len(ids) for rows in group for ids in rows)) as batch:
-            batch.feed([rows[0][:count] for rows, count in zip(group, shared, strict=True)])
-            for choice in range(totals.shape[1]):
-                rests = []
-                for row, (rows, count) in enumerate(zip(group, shared, strict=True)):
-                    batch.rewind(row, count)
-                    rests.append(rows[choice][count:] if choice < len(rows) else rows[0][:0])
-                totals[:, choice] = list(
-                    map(np.sum, _after_the_first(batch, rests, model.vocab_size))
-                )
-        ratios += [own[: len(rows)] - own[0] for own, rows in zip(totals, group, strict=True)]
-    return ratios
-
-
-def shared_length(rows: Sequence[np.ndarray]) -> int:
-    """How many ids all rows start with."""
-    shortest = min(map(len, rows))
-    starts = np.array([ids[:shortest] for ids in rows])
-    return int(np.flatnonzero((starts != starts[0]).any(0)).min(initial=shortest))
-
-
-def _after_the_first(batch: Batch, rows: list[np.ndarray], vocab_size: int) -> list[np.ndarray]:
-    """The logits after token t score token t + 1, so the last token is never fed."""
-    values = [np.empty(max(0, len(ids) - 1)) for ids in rows]
-    step = max(1, BATCH_LOGITS // (len(rows) * vocab_size))
-    for start in range(0, max(map(len, values)), step):
-        part = slice(start, start + step)
-        for row, logits in enumerate(batch.feed_all([ids[:-1][part] for ids in rows])):
-            values[row][part] = log_probabilities(logits, rows[row][1:][part, None])[:, 0]
-    return values
+    hidden[position] = mask_id
+    return Row(hidden, range(position, position + 1), np.array([targets]))

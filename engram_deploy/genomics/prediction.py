@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from engram_deploy.errors import InputError
 from engram_deploy.genomics.pooling import pooled, window_outputs
 from engram_deploy.genomics.runners import Runner
 from engram_deploy.genomics.windows import Cutting, room
+from engram_deploy.runtimes.batching import Output
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,19 @@ def predict(
             the file is unreadable or invalid.
     """
     head, size = classifier_head(model), room(model, window)
-    outputs = partial(window_outputs, model, fasta, output=LOGITS, strict=strict)
-    convert = partial(probabilities_of, head)
-    if not labels_tokens(model):
-        means = pooled(outputs(Cutting.tiles(size), reduce=convert, first_only=True))
-        return (Prediction(name, *labelled(head, values)) for name, values in means)
+    by_token = labels_tokens(model)
+    cutting = Cutting.centred(size) if by_token else Cutting.tiles(size)
+    outputs = (
+        (part, None if logits is None else probabilities_of(head, logits))
+        for part, logits in window_outputs(
+            model, fasta, cutting, Output(LOGITS), strict, not by_token
+        )
+    )
+    if not by_token:
+        return (Prediction(name, *labelled(head, values)) for name, values in pooled(outputs))
     return (
         TokenPrediction(part.name, *labelled(head, own), *span)
-        for part, values in outputs(Cutting.centred(size), reduce=convert)
+        for part, values in outputs
         if values is not None
         for own, span in zip(values, part.tokens.spans[part.own].tolist(), strict=True)
     )

@@ -5,15 +5,24 @@ groups are therefore the same, and so is the arithmetic.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Protocol, TypeVar
 
+import numpy as np
+
 from engram_deploy.bundle import Bundle
+from engram_deploy.genomics.batches import Item, groups
 from engram_deploy.runtimes import Model
+from engram_deploy.runtimes.batching import Output, Row
 from engram_deploy.runtimes.text.codec import Codec
 
 Kept = TypeVar("Kept")
 Sent = TypeVar("Sent")
 Part = TypeVar("Part")
+Results = Iterable[tuple[int, np.ndarray]]  # each with its row's index, in no particular order
+
+# The tokens and the rows of a task, among which rows of like length are looked for.
+_CPU_TASK, _GPU_TASK = (1 << 16, 2048), (1 << 19, 8192)
 
 
 class Elsewhere(Protocol):
@@ -21,7 +30,7 @@ class Elsewhere(Protocol):
 
     bundle: Bundle
     max_length: int
-    rows_at_once: int
+    backend: str
 
     def text_codec(self) -> Codec: ...
 
@@ -35,14 +44,43 @@ class Elsewhere(Protocol):
 Runner = Model | Elsewhere
 
 
-def mapped(
-    model: Runner, work: Callable[[Model, Sent], Iterable[Part]], tasks: Iterable[tuple[Kept, Sent]]
-) -> Iterator[tuple[Kept, Iterable[Part]]]:
-    """For each task in order: what it keeps, and the parts that `work` makes of what it sends.
+def task_groups(
+    model: Runner,
+    items: Iterable[Item],
+    tokens: Callable[[Item], int],
+    cpu_tokens: int = _CPU_TASK[0],
+) -> Iterator[list[Item]]:
+    """A GPU's are large enough to keep it busy while the next one is read."""
+    sizes = (cpu_tokens, _CPU_TASK[1]) if model.backend == "cpu" else _GPU_TASK
+    return groups(items, tokens, *sizes)
 
-    `work` and what is sent must be picklable. A model in this process makes each part only when it
-    is asked for, so that a progress bar moves within a task.
+
+def run_tasks(
+    model: Runner, tasks: Iterable[tuple[Kept, list[Row]]], result: Output
+) -> Iterator[tuple[Kept, Results]]:
+    """For each task in order: what it keeps, and the results of its rows.
+
+    A model in this process gives them batch by batch, so that a progress bar moves within a task.
     """
-    if isinstance(model, Model):
-        return ((kept, work(model, sent)) for kept, sent in tasks)
-    return model.map(work, tasks)
+    if not isinstance(model, Model):
+        return model.map(partial(Model.run_rows, result=result), tasks)
+    started = ((kept, model.run_rows(rows, result)) for kept, rows in tasks)
+    return _one_ahead(started) if model.limits.queues else started
+
+
+def _one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Makes each item before it yields the one before. An error still comes after that one."""
+    current = next(items, None)
+    while current is not None:
+        try:
+            coming = next(items, None)
+        except Exception:
+            yield current
+            raise
+        yield current
+        current = coming
+
+
+def in_order(found: Results) -> Iterator[np.ndarray]:
+    results = dict(found)
+    return map(results.__getitem__, range(len(results)))

@@ -3,13 +3,16 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
 from engram_deploy.bundle import PathLike
 from engram_deploy.errors import InputError, listing
+from engram_deploy.genomics.batches import groups
 from engram_deploy.genomics.fasta import Record
 from engram_deploy.genomics.streams import input_name, read_text
 from engram_deploy.runtimes.text.alphabet import Alphabet
@@ -18,8 +21,13 @@ from engram_deploy.runtimes.text.codec import UNKNOWN, Codec, Tokens, runs
 MAX_TOKENIZED_LETTERS = 1 << 23  # a tokenizer takes a record whole, at some 200 bytes a letter
 _ENOUGH_LETTERS = 1 << 14  # to tell what kind of sequence a file holds
 _PIECE = 1 << 12
+_BULK = 1 << 14  # letters that are tokenised at once
 _NOT_A_RESIDUE = re.compile(r"[^A-Za-z*.-]")  # the last three stand for a stop or a gap
 _NOT_A_NUCLEOTIDE = re.compile(r"[^ACGTURYKMSWBDHVNX*.\s-]", re.IGNORECASE)
+
+Pieces = Iterator[tuple[int, Tokens]]  # each with the number of its stretch, which is a text
+# A record's key, a part of its letters, their tokens, and whether all of those are surely known.
+_Tokenized = tuple[Any, str, Tokens, bool]
 
 
 class RecordTokenizer:
@@ -34,6 +42,8 @@ class RecordTokenizer:
     ) -> None:
         self._codec, self._strict, self._start = codec, strict, _start_tokens(codec, bare)
         self._substitutes = substitutes and codec.unknown_id is not None
+        self._piece = _PIECE if isinstance(codec, Alphabet) else MAX_TOKENIZED_LETTERS + 1
+        self._reads_spaces = codec.reads_spaces
         self.length = 0  # of the record so far, in letters
         self.letters, self._left_out = 0, Counter[str]()
         self._first_left_out = ""
@@ -42,25 +52,45 @@ class RecordTokenizer:
     def has_seen_enough(self) -> bool:
         return self.letters >= _ENOUGH_LETTERS
 
-    def tokens(self, record: Record) -> Iterator[tuple[int, Tokens]]:
-        """Pieces of the record, each with the number of its stretch. Each stretch is a text."""
-        self.length, stretch, is_open = 0, 0, False
-        for text in self._texts(record):
-            tokens = (
-                self._substituted(record, text) if self._substitutes else self._codec.tokens(text)
+    def records(self, records: Iterable[Record]) -> Iterator[tuple[str, Pieces]]:
+        """Each record's name and pieces, which must be read before the next record's."""
+        texts = (
+            ((number, record.name), text)
+            for number, record in enumerate(records)
+            for text in self._texts(record)
+        )
+        for (_, name), own in groupby(self._in_bulk(texts), itemgetter(0)):
+            yield name, self._pieces(name, own)
+
+    def _in_bulk(self, texts: Iterable[tuple[object, str]]) -> Iterator[_Tokenized]:
+        for group in groups(texts, lambda entry: len(entry[1]), _BULK, _BULK):
+            found = self._codec.tokens_of_all([text for _, text in group], self._substitutes)
+            ids = np.concatenate([tokens.ids for tokens in found])
+            is_known = UNKNOWN not in ids and not (
+                self._substitutes and self._codec.unknown_id in ids
             )
-            for start, end, unknown in runs(tokens.ids == UNKNOWN):
-                part = tokens[start:end]
+            for (key, text), tokens in zip(group, found, strict=True):
+                yield key, text, tokens, is_known
+
+    def _pieces(self, name: str, parts: Iterable[_Tokenized]) -> Pieces:
+        self.length, stretch, is_open = 0, 0, False
+        for _, text, tokens, is_known in parts:
+            if self._substitutes and not is_known:
+                self._count_substitutes(name, text, tokens)
+            whole = [(0, len(tokens), False)] * bool(tokens)
+            for start, end, unknown in whole if is_known else runs(tokens.ids == UNKNOWN):
+                part = tokens if is_known else tokens[start:end]
                 if unknown:
-                    self._leave_out(record, text, int(part.spans[0, 0]), int(part.spans[-1, 1]))
+                    self._leave_out(name, text, int(part.spans[0, 0]), int(part.spans[-1, 1]))
                     stretch, is_open = stretch + 1, False
                     continue
-                part = Tokens(part.ids, part.spans + self.length)
+                if self.length:
+                    part = Tokens(part.ids, part.spans + self.length)
                 yield stretch, part if is_open else self._start + part
                 is_open = True
             self.length += len(text)
             self.letters += len(text)
-            if self.letters - self._left_out["N"] >= _ENOUGH_LETTERS:
+            if self._left_out and self.letters - self._left_out["N"] >= _ENOUGH_LETTERS:
                 self._check_kind()
 
     def finish(self) -> None:
@@ -81,12 +111,10 @@ class RecordTokenizer:
                 )
             warnings.warn(message, stacklevel=2)
 
-    def _substituted(self, record: Record, text: str) -> Tokens:
-        tokens = self._codec.substituted(text)
+    def _count_substitutes(self, name: str, text: str, tokens: Tokens) -> None:
         for start, end, is_substitute in runs(tokens.ids == self._codec.unknown_id):
             if is_substitute:
-                self._leave_out(record, text, *tokens.spans[[start, end - 1], [0, 1]].tolist())
-        return tokens
+                self._leave_out(name, text, *tokens.spans[[start, end - 1], [0, 1]].tolist())
 
     def _check_kind(self) -> None:
         """N does not count: it is over half of some real chromosomes."""
@@ -97,14 +125,14 @@ class RecordTokenizer:
                 f"Is this the kind of sequence that it was trained on? {self._first_left_out}"
             )
 
-    def _leave_out(self, record: Record, text: str, start: int, end: int) -> None:
+    def _leave_out(self, name: str, text: str, start: int, end: int) -> None:
         """Only a residue is left out. Anything else means that the file is not what it seems."""
         stray = _NOT_A_RESIDUE.search(text, start, end)
         if stray or not self._first_left_out:
             at = stray.start() if stray and not self._strict else start
             letters = text[at:end][: 1 if stray or isinstance(self._codec, Alphabet) else 20]
             self._first_left_out = (
-                f"Record {record.name!r}, position {self.length + at + 1:,}: {letters!a} "
+                f"Record {name!r}, position {self.length + at + 1:,}: {letters!a} "
                 f"{self._codec.describe_unknown(letters)}."
             )
         if stray or self._strict:
@@ -113,7 +141,6 @@ class RecordTokenizer:
 
     def _texts(self, record: Record) -> Iterator[str]:
         """An alphabet takes a record in pieces of any size. A tokenizer needs it whole."""
-        enough = _PIECE if isinstance(self._codec, Alphabet) else MAX_TOKENIZED_LETTERS + 1
         pieces: list[str] = []
         size, spaced, has_words = 0, False, False
         for line in chain(record.lines, [None]):
@@ -121,7 +148,7 @@ class RecordTokenizer:
                 words = line.split()
                 pieces += words
                 size += sum(map(len, words))
-                if self._codec.reads_spaces:
+                if self._reads_spaces:
                     spaced |= len(words) > 1
                     has_words |= bool(_NOT_A_NUCLEOTIDE.search(line))
             if spaced and has_words:
@@ -134,7 +161,7 @@ class RecordTokenizer:
                     f"Record {record.name!r} is over {MAX_TOKENIZED_LETTERS:,} letters, the limit "
                     "for a bundle with a tokenizer. Split it, or export with an alphabet."
                 )
-            if size >= enough or (line is None and size):
+            if size >= self._piece or line is None:
                 yield "".join(pieces)
                 pieces, size = [], 0
 

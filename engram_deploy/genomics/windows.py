@@ -24,12 +24,23 @@ MAX_REMEMBERED_NAMES = 1 << 20  # a file of reads has too many to keep
 _MAX_WINDOWS_AHEAD = 1 << 14
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Window:
     name: str
     tokens: Tokens
     own: slice  # the tokens that it answers for; the others are context
     length: int | None  # the record's letters, on its last window
+
+    @property
+    def has_tokens(self) -> bool:
+        """Of its own."""
+        return self.own.start < self.own.stop
+
+    @property
+    def letters(self) -> int:
+        """From its first own token to its last."""
+        spans, own = self.tokens.spans, self.own
+        return spans.item(own.stop - 1, 1) - spans.item(own.start, 0) if self.has_tokens else 0
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,8 @@ class Cutting:
 
 def framed(codec: Codec, ids: np.ndarray) -> np.ndarray:
     """`ids` between the start and end tokens."""
+    if not (codec.start_ids or codec.end_ids):
+        return ids
     return np.concatenate([codec.start_ids, ids, codec.end_ids], dtype=np.int64, casting="unsafe")
 
 
@@ -97,9 +110,8 @@ def reading_windows(
         read += size
 
     def waiting() -> Iterator[Window]:
-        for record in _noting_repeats(read_fasta(fasta, count_bytes)):
-            pieces = tokenizer.tokens(record)
-            yield from cutting.windows(record.name, pieces, lambda: tokenizer.length)
+        for name, pieces in tokenizer.records(_noting_repeats(read_fasta(fasta, count_bytes))):
+            yield from cutting.windows(name, pieces, lambda: tokenizer.length)
         tokenizer.finish()
 
     with progress(title, input_size(fasta)) as advance:

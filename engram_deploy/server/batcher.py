@@ -2,21 +2,21 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from engram_deploy.genomics.batches import Row, batch_tokens, run_rows
 from engram_deploy.runtimes import Model
+from engram_deploy.runtimes.batching import Output, Row
 from engram_deploy.server.metrics import Metrics
+
+_SMALLEST_ROUND = 2048  # tokens
 
 
 @dataclass(eq=False)
 class _Job:
     rows: list[Row]
-    output: str
-    reduce: Callable[[np.ndarray], np.ndarray]
+    output: Output
     done: "asyncio.Future[None]"  # cancelled if its client leaves
     waiting: deque[int]  # its rows that have not run, by length
     results: dict[int, np.ndarray] = field(default_factory=dict)
@@ -28,7 +28,7 @@ _Entry = tuple[_Job, int]
 class Batcher:
     """Whatever arrives during one round shares the next, so a lone request waits for nothing.
 
-    Requests take turns within a round, so a large one holds up no small one. No row is padded.
+    Requests take turns within a round, so a large one holds up no small one.
     """
 
     def __init__(self, model: Model, metrics: Metrics) -> None:
@@ -42,11 +42,9 @@ class Batcher:
         jobs = [job for job in self._jobs if not job.done.done()]
         return len(self._running), sum(job not in self._running for job in jobs)
 
-    async def run(
-        self, rows: list[Row], output: str, reduce: Callable[[np.ndarray], np.ndarray]
-    ) -> list[np.ndarray]:
+    async def run(self, rows: list[Row], output: Output) -> list[np.ndarray]:
         order = deque(sorted(range(len(rows)), key=lambda index: len(rows[index].ids)))
-        job = _Job(rows, output, reduce, asyncio.get_running_loop().create_future(), order)
+        job = _Job(rows, output, asyncio.get_running_loop().create_future(), order)
         self._jobs.append(job)
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._serve())
@@ -67,7 +65,7 @@ class Batcher:
 
     def _next_round(self) -> list[_Entry]:
         entries: list[_Entry] = []
-        room = batch_tokens(self._model)
+        room = max(self._model.limits.pass_tokens, _SMALLEST_ROUND)
         while self._jobs:
             if (job := self._jobs[0]).done.done() or not job.waiting:
                 self._jobs.popleft()
@@ -84,9 +82,9 @@ class Batcher:
             for output in {job.output for job, _ in entries}:
                 alike = [(job, index) for job, index in entries if job.output == output]
                 rows = [job.rows[index] for job, index in alike]
-                for number, values in run_rows(self._model, rows, output):
+                for number, values in self._model.run_rows(rows, output):
                     job, index = alike[number]
-                    job.results[index] = job.reduce(values)
+                    job.results[index] = values
         except Exception as error:
             if len(jobs := {job for job, _ in entries}) == 1:
                 return dict.fromkeys(jobs, error)

@@ -3,14 +3,12 @@
 import base64
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from engram_deploy.bundle.manifest import Head
 from engram_deploy.bundle.ports import LOGITS
-from engram_deploy.genomics.batches import Row
-from engram_deploy.genomics.embedding import pooled_output, token_mean
+from engram_deploy.genomics.embedding import pooled_output
 from engram_deploy.genomics.prediction import (
     classifier_head,
     labelled,
@@ -18,6 +16,7 @@ from engram_deploy.genomics.prediction import (
     probabilities_of,
 )
 from engram_deploy.runtimes import Model
+from engram_deploy.runtimes.batching import Mean, Output, Row
 from engram_deploy.server.choices import Json
 from engram_deploy.server.failures import ApiError
 from engram_deploy.server.prompts import Prompt, read_prompts
@@ -28,9 +27,8 @@ from engram_deploy.server.settings import MAX_INPUTS, MAX_VALUES
 @dataclass(frozen=True)
 class Work:
     rows: list[Row]
-    output: str
-    reduce: Callable[[np.ndarray], np.ndarray]  # what is kept of a row's output
-    entry: Callable[[int, np.ndarray], Json]  # from a row's index and that
+    output: Output
+    entry: Callable[[int, np.ndarray], Json]  # from a row's index and its output
 
 
 def embedding_work(model: Model, body: EmbeddingBody) -> Work:
@@ -46,7 +44,7 @@ def embedding_work(model: Model, body: EmbeddingBody) -> Work:
         return {"object": "embedding", "index": index, "embedding": values}
 
     rows = _rows(model, _inputs(model, body), first_only=body.pooling == "cls")
-    return Work(rows, output, token_mean, entry)
+    return Work(rows, Mean(output), entry)
 
 
 def prediction_work(model: Model, body: PredictionBody) -> Work:
@@ -60,8 +58,8 @@ def prediction_work(model: Model, body: PredictionBody) -> Work:
         message = f"The response would hold {count:,} probabilities, and the limit is"
         raise ApiError(400, f"{message} {MAX_VALUES:,}. Send fewer inputs at once.", "input")
 
-    def entry(index: int, values: np.ndarray) -> Json:
-        fields = {"object": "prediction", "index": index}
+    def entry(index: int, logits: np.ndarray) -> Json:
+        fields, values = {"object": "prediction", "index": index}, probabilities_of(head, logits)
         if not by_token:
             return fields | _labelled(head, values)
         tokens = inputs[index].tokens
@@ -72,7 +70,7 @@ def prediction_work(model: Model, body: PredictionBody) -> Work:
         ]
         return fields | {"tokens": parts}
 
-    return Work(rows, LOGITS, partial(probabilities_of, head), entry)
+    return Work(rows, Output(LOGITS), entry)
 
 
 def _inputs(model: Model, body: PredictionBody) -> list[Prompt]:

@@ -111,7 +111,7 @@ class Service:
 
     async def _encode(self, work: Work) -> Response:
         self._check_room(1)
-        results = await self._batcher.run(work.rows, work.output, work.reduce)
+        results = await self._batcher.run(work.rows, work.output)
         self.metrics.prompt_tokens.inc(tokens := sum(len(row.ids) for row in work.rows))
 
         def write() -> Response:

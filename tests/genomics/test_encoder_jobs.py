@@ -237,16 +237,14 @@ def test_variants_are_logit_differences_on_both_strands(masked, tmp_path, window
         expected += [logits[alt] - logits[contig[position]] for alt in alts]
     lines.append(f"chr1\t9\t.\t{contig[8]}\t{contig[8]}T,<DEL>,*\t.\t.\t.\n")
     (vcf := tmp_path / "v.vcf").write_text(VCF_HEADER + "".join(lines))
-    rows, run = [], masked.model.outputs_at
-    monkeypatch.setattr(
-        masked.model, "outputs_at", lambda p, ids, **k: rows.extend(ids) or run(p, ids, **k)
-    )
+    rows, run = [], masked.model.run_rows
+    monkeypatch.setattr(masked.model, "run_rows", lambda own, r: rows.extend(own) or run(own, r))
     with warnings.catch_warnings(action="ignore"):
         results = list(
             ed.variants(masked.model, vcf, write_fasta(tmp_path / "g.fa", GENOME), window=window)
         )
     assert_close([result.score for result in results[:15]], expected)
-    assert len(rows) == (10 if window > 1 else 1)  # one pass for each site and strand
+    assert len(rows) == 10  # one pass for each site and strand
     assert [(r.score, r.reason.split()[-1]) for r in results[15:]] == [
         (None, "deletion"),
         *[(None, "bases")] * 2,

@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 
 import engram_deploy as ed
 from engram_deploy.runtimes.text.subwords import Subwords
@@ -130,3 +130,26 @@ def test_a_long_run_of_invalid_bytes_is_decoded_in_linear_time(monkeypatch):
     monkeypatch.setattr(step.__self__, "_decode", lambda ids: decoded.extend(ids) or decode(ids))
     ids = [codec.tokenizer.token_to_id("<0xF0>")] * 5000
     assert "".join(map(step, [*ids, None])) == "\ufffd" * 5000 and len(decoded) < 5 * 5000
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(st.lists(st.text("ACGTacgtN é", max_size=9), min_size=1, max_size=5), st.booleans())
+def test_texts_in_bulk_get_the_tokens_that_they_get_alone(kind, texts, substitutes):
+    codec = codec_of(kind)
+    for text, found in zip(texts, codec.tokens_of_all(texts, substitutes), strict=True):
+        alone = codec.substituted(text) if substitutes else codec.tokens(text)
+        assert (found.ids.tolist(), found.spans.tolist()) == (
+            alone.ids.tolist(),
+            alone.spans.tolist(),
+        )
+
+
+def test_only_a_tokenizer_that_never_joins_letters_is_read_from_a_table():
+    def has_table(tokenizer):
+        return Subwords(tokenizer, continues=False).letter_ids("ACGT") is not None
+
+    assert [kind for kind, make in KINDS.items() if has_table(make())] == ["letters", "both cases"]
+    joining, replacing = KINDS["letters"](), KINDS["letters"]()
+    joining.add_tokens(["GATTACA"])
+    replacing.normalizer = normalizers.Replace("GATTACA", "A")
+    assert not has_table(joining) and not has_table(replacing)

@@ -1,6 +1,7 @@
 """Text with one id for each character."""
 
 from itertools import repeat
+from string import ascii_letters
 
 import numpy as np
 
@@ -30,3 +31,6 @@ class Alphabet(Codec):
     @property
     def reads_spaces(self) -> bool:
         return " " in self.ids
+
+    def _lone_letters(self) -> dict[str, int]:
+        return {letter: self.ids[letter] for letter in ascii_letters if letter in self.ids}

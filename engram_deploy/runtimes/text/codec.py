@@ -7,6 +7,8 @@ left is marked unknown, and is never dropped or guessed at.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -17,7 +19,7 @@ UNKNOWN = -1
 Decode = Callable[[int | None], str]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Tokens:
     ids: np.ndarray  # [T]; UNKNOWN for letters that have no id
     spans: np.ndarray  # [T, 2]: the letters that each covers, from 0; none for a start token
@@ -29,11 +31,9 @@ class Tokens:
         return Tokens(self.ids[part], self.spans[part])
 
     def __add__(self, other: "Tokens") -> "Tokens":
+        if not len(self.ids):
+            return other
         return Tokens(np.concatenate([self.ids, other.ids]), np.vstack([self.spans, other.spans]))
-
-    @property
-    def letters(self) -> int:
-        return int((self.spans[:, 1] - self.spans[:, 0]).sum())
 
 
 NO_TOKENS = Tokens(np.zeros(0, np.int64), np.zeros((0, 2), np.int64))
@@ -69,6 +69,27 @@ class Codec(ABC):
         """`tokens`, but with the unknown token wherever the tokenizer itself puts one."""
         return self.tokens(text)
 
+    def tokens_of_all(self, texts: list[str], substitutes: bool = False) -> list[Tokens]:
+        """`tokens` or `substituted` of each, in bulk. The arrays may share memory."""
+        found: list[Tokens | None] = [None] * len(texts)
+        if self._letter_table is not None:
+            ids, sizes = self._looked_up("".join(texts)), list(map(len, texts))
+            spans, ends = np.arange(max(sizes))[:, None] + [0, 1], list(accumulate(sizes))
+            found = [Tokens(ids[e - n : e], spans[:n]) for e, n in zip(ends, sizes, strict=True)]
+            for index in set(
+                np.searchsorted(ends, np.flatnonzero(ids == UNKNOWN), "right").tolist()
+            ):
+                found[index] = None
+        others = [text for text, tokens in zip(texts, found, strict=True) if tokens is None]
+        rest = iter(self._tokens_of_all(others, substitutes))
+        return [next(rest) if tokens is None else tokens for tokens in found]
+
+    def letter_ids(self, text: str) -> np.ndarray | None:
+        """The ids of `text` if each of its letters is a token, whatever its neighbours are."""
+        if self._letter_table is None or (ids := self._looked_up(text)).min(initial=0) == UNKNOWN:
+            return None
+        return ids
+
     def special_id(self, text: str) -> int | None:
         """The id of a special token, such as `<|im_end|>`, which decoding leaves out."""
         return None
@@ -91,7 +112,7 @@ class Codec(ABC):
         """`tokens` or `substituted`, but a letter that is left with no id is an error."""
         if not isinstance(text, str):
             raise InputError(f"Text must be a string, not {text!r:.40}.")
-        tokens = self.substituted(text) if substitutes else self.tokens(text)
+        (tokens,) = self.tokens_of_all([text], substitutes)
         if len(unknown := tokens.spans[tokens.ids == UNKNOWN]):
             start, end = unknown[0].tolist()
             letters = text[start:end]
@@ -102,6 +123,24 @@ class Codec(ABC):
 
     def decode(self, ids: list[int]) -> str:
         return "".join(map(self.decoder(after=[]), [*ids, None]))
+
+    def _tokens_of_all(self, texts: list[str], substitutes: bool) -> list[Tokens]:
+        return list(map(self.substituted if substitutes else self.tokens, texts))
+
+    @abstractmethod
+    def _lone_letters(self) -> dict[str, int]:
+        """The ids of those ASCII letters that are always a token by themselves."""
+
+    @cached_property
+    def _letter_table(self) -> np.ndarray | None:
+        letters = self._lone_letters()
+        return (
+            np.array([letters.get(chr(code), UNKNOWN) for code in range(128)]) if letters else None
+        )
+
+    def _looked_up(self, text: str) -> np.ndarray:
+        assert self._letter_table is not None
+        return self._letter_table.take(np.frombuffer(text.encode("ascii", "replace"), np.uint8))
 
 
 def runs(marks: np.ndarray) -> Iterator[tuple[int, int, bool]]:

@@ -2,10 +2,11 @@
 
 import re
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain, pairwise, product
+from string import ascii_letters
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from engram_deploy.errors import InputError
 from engram_deploy.runtimes.text.codec import NO_TOKENS, UNKNOWN, Codec, Decode, Tokens, runs
@@ -77,6 +78,29 @@ class Subwords(Codec):
         is_special = token in self._hidden
         return self.tokenizer.id_to_token(token) if is_special else super().token_text(token)
 
+    def _tokens_of_all(self, texts: list[str], substitutes: bool) -> list[Tokens]:
+        marks_unknown = not substitutes or self.unknown_id is None
+        lacking = set(filter(self._vocabulary.lacks, set("".join(texts))))
+        plain = dict.fromkeys(
+            text for text in texts if text and not any(c in text for c in lacking)
+        )
+        found = dict(zip(plain, self._tokenize_all(list(plain), marks_unknown), strict=True))
+        alone = self.substituted if substitutes else self.tokens
+        return [found[text] if text in found else alone(text) for text in texts]
+
+    def _lone_letters(self) -> dict[str, int]:
+        if not self._vocabulary.may_be_letterwise:
+            return {}
+        try:
+            alone = {letter: self.tokens(letter).ids.tolist() for letter in ascii_letters}
+            ids = {c: own[0] for c, own in alone.items() if len(own) == 1 and own != [UNKNOWN]}
+            pairs = "".join(chain.from_iterable(product(ids, repeat=2)))
+            found = self.tokens(pairs)
+        except InputError:
+            return {}
+        is_same = found.ids.tolist() == [ids[letter] for letter in pairs]
+        return ids if is_same and (np.diff(found.spans) == 1).all() else {}
+
     def _folded(self, text: str) -> tuple[str, np.ndarray]:
         """`text` with each letter in a case that has ids, and where it has a letter with none."""
         lacks, lacking = self._vocabulary.lacks, np.zeros(len(text), bool)
@@ -92,16 +116,29 @@ class Subwords(Codec):
         return codes.tobytes().decode("utf-32-le", "surrogatepass"), lacking
 
     def _tokenize(self, text: str, marks_unknown: bool = True) -> Tokens:
-        """Known letters can still make up an unknown word, which is replaced or left out."""
-        cuts = self._kmer_cuts(text)
-        spaced = " ".join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+        return self._tokenize_all([text], marks_unknown)[0]
+
+    def _tokenize_all(self, texts: list[str], marks_unknown: bool) -> list[Tokens]:
+        cuts = list(map(self._kmer_cuts, texts))
+        spaced = [
+            " ".join(text[start:end] for start, end in pairwise([0, *own, len(text)]))
+            for text, own in zip(texts, cuts, strict=True)
+        ]
         try:
-            encoding = self.tokenizer.encode(spaced, add_special_tokens=False)
+            if len(spaced) == 1:  # a batch wakes the library's threads
+                encodings = [self.tokenizer.encode(spaced[0], add_special_tokens=False)]
+            else:
+                encodings = self.tokenizer.encode_batch(spaced, add_special_tokens=False)
         except Exception as error:  # the library raises plain Exception
             raise InputError(
                 f"The tokenizer has no token for a word of this text, and none for unknown words "
                 f"({error})."
             ) from None
+        parts = zip(texts, cuts, encodings, strict=True)
+        return [self._read(*own, marks_unknown) for own in parts]
+
+    def _read(self, text: str, cuts: list[int], encoding: Encoding, marks_unknown: bool) -> Tokens:
+        """Known letters can still make up an unknown word, which is replaced or left out."""
         ids = np.array(encoding.ids, np.int64)
         spans = np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2)
         if cuts:

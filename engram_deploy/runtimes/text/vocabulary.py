@@ -8,6 +8,8 @@ from tokenizers import Tokenizer, models
 
 from engram_deploy.bundle.tokenizer import probe_ids
 
+_FEW_TOKENS = 1024
+_ONE_LETTER = (".{1}", ".{1,1}", r"\\w", r"\\S")  # patterns, as JSON has them
 _PLACEHOLDER = re.compile(r"<.+>|\[.+\]")  # as in <pad>, which need not be declared special
 
 
@@ -42,6 +44,18 @@ class Vocabulary:
         is_complete = 2 * len(longest) >= 4**length
         needs_space = self._ids(f"{word} {word}") == twice != self._ids(word + word)
         return length if is_complete and needs_space else None
+
+    @property
+    def may_be_letterwise(self) -> bool:
+        """Whether no token holds two letters, and no pattern can look at two."""
+        if self._tokenizer.get_vocab_size() > _FEW_TOKENS:
+            return False
+        added = [token.content for token in self.added.values() if token.content.isalpha()]
+        fields = json.loads(self._tokenizer.to_str())
+        steps = json.dumps([fields["normalizer"], fields["pre_tokenizer"]])
+        patterns = re.findall(r'"(?:Regex|String)": "(.*?)"}', steps)
+        is_simple = all(len(pattern) <= 1 or pattern in _ONE_LETTER for pattern in patterns)
+        return is_simple and max(map(len, [*self._ordinary, *added]), default=0) == 1
 
     def _lacks(self, letter: str) -> bool:
         """Whether no token can hold this character."""
