@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import engram_deploy as ed
 from engram_deploy.errors import OutOfMemoryError
 from engram_deploy.runtimes.backends.cpu import CpuBackend
+from engram_deploy.runtimes.batching.runner import PassRunner
 from engram_deploy.runtimes.decoding import scheduler
 from engram_deploy.runtimes.decoding.steps import StepRunner
 from tests.runtimes.test_generate import greedy
@@ -314,8 +315,8 @@ def test_a_waiting_request_is_cancelled_at_once_and_a_dropped_stream_stops(fresh
 def test_closing_waits_for_the_running_step(fresh, monkeypatch):
     request = fresh.submit([1], 10**7, keep_last=9, logits_processor=(gate := Gate()))
     assert gate.reached.wait(60)
-    other, run = Gate(), StepRunner.run
-    monkeypatch.setattr(StepRunner, "run", lambda *args: other(None, None) or run(*args))
+    other, start = Gate(), PassRunner.start
+    monkeypatch.setattr(PassRunner, "start", lambda *args: other(None, None) or start(*args))
     with ThreadPoolExecutor(2) as threads:
         logits = threads.submit(fresh.logits, [[1] * 300])
         assert other.reached.wait(60)

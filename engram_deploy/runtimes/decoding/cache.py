@@ -10,8 +10,9 @@ import numpy as np
 from engram_deploy.bundle.host_tables import HostTables
 from engram_deploy.bundle.manifest import Decoder
 from engram_deploy.bundle.ports import LOGITS, TOP_LOGITS, TOP_SUMS
+from engram_deploy.bundle.tails import CHOSEN, LOGPROBS, NEXT, TailName
 from engram_deploy.errors import BackendError
-from engram_deploy.runtimes.backends.base import Backend, Call
+from engram_deploy.runtimes.backends.base import Arrays, Backend, Call
 from engram_deploy.runtimes.decoding.planning import Group, plan
 from engram_deploy.runtimes.decoding.steps import InputWriter, StepRunner
 
@@ -54,7 +55,7 @@ class Cache:
         self.ports = backend.ports
         self._state = backend.allocate(rows, capacity)
         self._writer = InputWriter(decoder.engram, tables)
-        self._runner = StepRunner(backend.ports, self._state, capacity, self._writer)
+        self._runner = StepRunner(backend, self._state, capacity, self._writer)
         self.histories: list[list[int]] = [[] for _ in range(rows)]
 
     def feed(
@@ -103,6 +104,29 @@ class Cache:
         for history, ids in zip(self.histories, tokens, strict=True):
             history += ids
         return logits[:, 0].copy()
+
+    def run_ahead(
+        self, last: list[list[int]], steps: int, tail: TailName, inputs: Arrays
+    ) -> list[tuple[list[int], list[float]]]:
+        """Has the device make `steps` tokens for each of the first rows, after its `last` one.
+
+        Gives each row's tokens and their log-probabilities, up to any that the device could not
+        choose. The row then holds all that those were made from.
+        """
+        histories = self.histories[: len(last)]
+        arrays = self._runner.run_ahead(histories, last, steps, tail, inputs)
+        chosen, logprobs = (arrays[NEXT + name][:, -steps:] for name in (CHOSEN, LOGPROBS))
+        counts = np.logical_and.accumulate(np.isfinite(logprobs), 1).sum(1).tolist()
+        made = []
+        for history, own, tokens, scores, count in zip(
+            histories, last, chosen.tolist(), logprobs.tolist(), counts, strict=True
+        ):
+            history += (own + tokens)[:count]
+            made.append((tokens[:count], scores[:count]))
+        return made
+
+    def rewind(self, row: int, length: int) -> None:
+        del self.histories[row][length:]
 
     def hash_rows(self, step: StepOutput) -> np.ndarray:
         """`[rows, positions, all heads]`, of the latest step."""

@@ -13,6 +13,7 @@ from operator import itemgetter
 
 import numpy as np
 
+from engram_deploy.bundle.tails import MAX_LISTED
 from engram_deploy.errors import InputError
 from engram_deploy.runtimes.decoding.guessing import MAX_VOCABULARY, DrawGuesser
 from engram_deploy.runtimes.decoding.logits import StepLogits
@@ -23,6 +24,7 @@ Choice = tuple[int, TokenScore | None]  # a token and, if asked for, its score
 # A token to choose: by which sampler, and how many tokens after that sampler's next one.
 Turn = tuple["Sampler", int]
 _COLDEST = 1e-200  # as good as greedy, and dividing by it cannot overflow
+_LARGEST_BIAS = 1000  # in a GPU's fp32, a larger one would cost a logit its digits
 _DRAWN_AT_ONCE = 64  # random numbers
 
 
@@ -53,6 +55,14 @@ class Sampler:
         self.needs = (settings.top_k if settings.temperature else 1) if only_lowers else math.inf
         if settings.top_logprobs:
             self.needs = math.inf
+        self._always_needs_host = bool(
+            settings.repetition_penalty != 1
+            or settings.logits_processor
+            or settings.top_logprobs
+            or (settings.temperature and MAX_LISTED < settings.top_k < vocab_size)
+            or len(settings.logit_bias) > min(MAX_LISTED, vocab_size - 1)  # it may ban every id
+            or max(settings.logit_bias.values(), default=0) > _LARGEST_BIAS
+        )
         small = vocab_size <= MAX_VOCABULARY
         # Whether it chooses at all of a draft's positions at once, before it knows which count.
         self.looks_ahead = (
@@ -65,6 +75,14 @@ class Sampler:
         self.draft: list[int] = []  # the guesses that were fed last
         self._uniforms: list[float] = []
         self._spent = 0  # how many random numbers came before those
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether its next token depends on more than a GPU's tail is given."""
+        settings, made = self.settings, len(self._ids) - self._prompt_length
+        return self._always_needs_host or made < max(
+            settings.min_new_tokens, bool(settings.banned_first_ids)
+        )
 
     @cached_property
     def _rng(self) -> np.random.Generator:
@@ -92,7 +110,7 @@ class Sampler:
         """Changes the scores of the tokens `ids`, or of every token, in place."""
         settings, made = self.settings, len(self._ids) - self._prompt_length + ahead
         if settings.logit_bias:
-            tokens, bias = self._bias
+            tokens, bias = self.bias
             columns, found = _locate(tokens, ids)
             scores[columns] += bias[found]
         if (penalty := settings.repetition_penalty) != 1:
@@ -123,7 +141,7 @@ class Sampler:
             )
 
     @cached_property
-    def _bias(self) -> tuple[np.ndarray, np.ndarray]:
+    def bias(self) -> tuple[np.ndarray, np.ndarray]:
         bias = self.settings.logit_bias
         return np.array(list(bias)), np.array(list(bias.values()))
 
@@ -205,7 +223,7 @@ def _draw(
         return scores.argmax(1)
     rows, columns, vocab_size = np.arange(len(scores)), None, scores.shape[1]
     if top_k < vocab_size:
-        columns = np.sort(scores.argpartition(-top_k)[:, -top_k:])
+        columns = _largest(scores, top_k, rows)
         scores = scores[rows[:, None], columns]
     weights = np.subtract(scores, np.maximum.reduce(scores, 1, keepdims=True), dtype=np.float64)
     if temperature != 1:
@@ -230,6 +248,17 @@ def _draw(
             sampler.teach(bounds / bounds[:, -1:])
     drawn = (totals[:, -1] * uniforms < totals.T).argmax(0)
     return drawn if columns is None else columns[rows, drawn]
+
+
+def _largest(scores: np.ndarray, count: int, rows: np.ndarray) -> np.ndarray:
+    """The ascending columns of each row's largest scores. Of equals, the lowest ids are kept."""
+    best = scores.argpartition(-count)[:, -count:]
+    cutoffs = scores[rows, best[:, 0], None]
+    if np.count_nonzero(reach := scores >= cutoffs) > best.size:
+        for row in np.flatnonzero(reach.sum(1) > count):
+            columns = np.flatnonzero(reach[row])
+            best[row] = columns[np.argsort(-scores[row, columns], kind="stable")[:count]]
+    return np.sort(best)
 
 
 def _nucleus(weights: np.ndarray, share: float, rows: np.ndarray) -> np.ndarray:

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 
-from engram_deploy.bundle.ports import LOGITS, TOP_LOGITS, Ports
+from engram_deploy.bundle.ports import LOGITS, TOP_LOGITS
 from engram_deploy.errors import BackendError, InputError, OutOfMemoryError
-from engram_deploy.runtimes.backends.base import Limits
+from engram_deploy.runtimes.backends.base import Backend
 from engram_deploy.runtimes.decoding.cache import StepOutput, overflow_error
 from engram_deploy.runtimes.decoding.logits import StepLogits
 from engram_deploy.runtimes.decoding.pool import RowPool
+from engram_deploy.runtimes.decoding.runs import Runs
 from engram_deploy.runtimes.decoding.sampling import next_tokens
 from engram_deploy.runtimes.decoding.sequence import Sequence
 from engram_deploy.runtimes.decoding.speculation import Speculator
@@ -27,10 +28,12 @@ _OPEN: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
 class Scheduler:
     """Any thread may call all but `step`. Steps run on one thread, while there is work."""
 
-    def __init__(self, pool: RowPool, limits: Limits, ports: Ports, max_length: int) -> None:
+    def __init__(self, pool: RowPool, backend: Backend, max_length: int) -> None:
+        limits, ports = backend.limits, backend.ports
         self._pool, self._limits, self._max_length = pool, limits, max_length
         self._output = TOP_LOGITS if ports.has(TOP_LOGITS) else LOGITS
         self._speculator = Speculator([w for w in limits.draft_widths if w <= limits.max_chunk])
+        self._runs = Runs() if "draw" in backend.tails else None
         self._running: list[Sequence] = []  # by row
         self._starts: list[int] = []  # each row's `Sequence.start` when it was admitted
         self._prefilling = False  # a row may still be taking in its prompt
@@ -91,7 +94,7 @@ class Scheduler:
             )
 
     def step(self) -> None:
-        """Takes in a chunk of prompts, and then makes a token for each row that is ready."""
+        """Takes in a chunk of prompts, and then makes tokens for each row that is ready."""
         if self._prefilling or self._waiting:
             self._prefilling = self._prefill()
         # Nobody reads a `generate` before it ends, and its rows are faster in step.
@@ -175,7 +178,10 @@ class Scheduler:
         if guessing := any(drafts):
             tokens = list(map(operator.add, tokens, drafts))
         self._grow(tokens)
-        if any(tokens):
+        runs = self._runs if all(tokens) and not (guessing or self._prefilling) else None
+        if runs and runs.suit(running):
+            self._speculator.took(runs.make(self._pool.cache, running, tokens))
+        elif any(tokens):
             self._speculator.took(
                 self._feed(tokens, self._output, guessing, partial(self._take, drafts))
             )

@@ -76,6 +76,18 @@ class Sequence:
         elif settings.keep_last:
             self._slide()
 
+    def extend(self, tokens: list[int], logprobs: list[float]) -> None:
+        """Appends them, up to one that ends it."""
+        settings = self.settings
+        is_watched = self._text or self.on_piece or settings.keep_last
+        if not is_watched and len(tokens) < self.left and settings.stop_ids.isdisjoint(tokens):
+            self.ids += tokens
+            self.left -= len(tokens)
+            return
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if not self.finished:
+                self.append(token, TokenScore(logprob) if settings.logprobs else None)
+
     def finish(self, reason: FinishReason | BaseException) -> None:
         if self.finished is None:
             self.finished, self._drafter, self._text = reason, None, None

@@ -11,6 +11,7 @@ from engram_deploy.bundle.ports import (
     HASH_ROWS,
     INPUT_IDS,
     LOGIT_POSITIONS,
+    LOGITS,
     PAST_LENGTHS,
     RECENT_IDS,
     TABLE_ROWS,
@@ -18,10 +19,10 @@ from engram_deploy.bundle.ports import (
     TOP_LOGITS,
     TOP_POSITIONS,
     TOP_SUMS,
-    Ports,
 )
+from engram_deploy.bundle.tails import BIAS, TailName
 from engram_deploy.models.spec import EngramSpec
-from engram_deploy.runtimes.backends.base import Buffer, Call, State
+from engram_deploy.runtimes.backends.base import Arrays, Backend, Call, State, Tail, buffers
 
 _KEPT_CALLS = 128
 SMALLEST_WINDOW = 256
@@ -73,10 +74,11 @@ class InputWriter:
 class StepRunner:
     """Binds the graph once for each shape of decode step, which on a GPU is then a replay."""
 
-    def __init__(self, ports: Ports, state: State, capacity: int, writer: InputWriter) -> None:
-        self._ports, self._state, self._capacity, self._writer = ports, state, capacity, writer
-        self._windowed = ports.has(CACHE_WINDOW)
-        self._calls: dict[tuple[range, int, int, int, str], Call] = {}
+    def __init__(self, backend: Backend, state: State, capacity: int, writer: InputWriter) -> None:
+        self._ports, self._tails = backend.ports, backend.tails
+        self._state, self._capacity, self._writer = state, capacity, writer
+        self._windowed = backend.ports.has(CACHE_WINDOW)
+        self._calls: dict[tuple[range, int, int, int, str, tuple[TailName, int] | None], Call] = {}
         self._hashed: np.ndarray | None = None
 
     def run(
@@ -88,14 +90,37 @@ class StepRunner:
         every_position: bool,
     ) -> tuple[Call, np.ndarray]:
         """The call, and its `output` for `chunks`, which follow `histories`."""
-        width, window = max(map(len, chunks)), 0
-        if self._windowed:
-            window = min(window_for(max(map(len, histories)) + width), self._capacity)
-        key = (rows, width, width if every_position else 1, window, output)
+        width = max(map(len, chunks))
+        key = (
+            rows,
+            width,
+            width if every_position else 1,
+            self._window(histories, width),
+            output,
+            None,
+        )
         call = self._calls.get(key) or self._bind(*key)
         self._hashed = self._writer.write(call.arrays, histories, chunks)
         call.run()
         return call, call.arrays[output]
+
+    def run_ahead(
+        self,
+        histories: Sequence[list[int]],
+        last: Sequence[list[int]],
+        steps: int,
+        tail: TailName,
+        inputs: Arrays,
+    ) -> Arrays:
+        """Feeds each row its `last` token, and then those that the tail chooses, `steps` in all."""
+        window = self._window(histories, steps)
+        key = range(len(last)), 1, 1, window, "", (tail, inputs[BIAS].shape[1])
+        call = self._calls.get(key) or self._bind(*key)
+        self._writer.write(call.arrays, histories, last)
+        for name, values in inputs.items():
+            call.arrays[name][...] = values
+        call.run(steps)
+        return call.arrays
 
     def hash_rows(self, call: Call) -> np.ndarray:
         """The table rows that the last step read, whether the graph or the host hashed them."""
@@ -107,24 +132,37 @@ class StepRunner:
     def close(self) -> None:
         self._calls.clear()
 
-    def _bind(self, rows: range, width: int, wanted: int, window: int, output: str) -> Call:
+    def _window(self, histories: Sequence[list[int]], new: int) -> int:
+        if not self._windowed:
+            return 0
+        return min(window_for(max(map(len, histories)) + new), self._capacity)
+
+    def _bind(
+        self,
+        rows: range,
+        width: int,
+        wanted: int,
+        window: int,
+        output: str,
+        choice: tuple[TailName, int] | None,
+    ) -> Call:
+        """`choice` has the tail that chooses tokens, if any, and how many ids it biases."""
         sizes = {"batch": len(rows), "length": width, "wanted": wanted, "window": window}
         copied = {TOP_LOGITS, TOP_INDICES, TOP_SUMS} if output == TOP_LOGITS else {output}
         # Of the window, only the size is read.
         copied |= {port.name for port in self._ports.inputs} - {CACHE_WINDOW}
-        inputs, outputs = (
-            [
-                Buffer(port.name, port.dtype, port.sized(**sizes), port.name in copied)
-                for port in side
-            ]
-            for side in (self._ports.inputs, self._ports.outputs)
-        )
+        tail = None
+        if choice:
+            name, sizes["biased"] = choice
+            tail = Tail(name, LOGITS, *buffers(self._tails[name], sizes, lambda name: True))
         repeated = width == wanted <= TOP_POSITIONS  # a decode step, with or without guesses
-        call = self._state.bind(rows, inputs, outputs, repeated)
+        call = self._state.bind(
+            rows, *buffers(self._ports, sizes, copied.__contains__), repeated, tail
+        )
         if repeated:
             if len(self._calls) == _KEPT_CALLS:
                 del self._calls[next(iter(self._calls))]
-            self._calls[rows, width, wanted, window, output] = call
+            self._calls[rows, width, wanted, window, output, choice] = call
         return call
 
 
