@@ -26,6 +26,7 @@ from engram_deploy.checkpoints.pretrained import is_encoder, read_encoder
 from engram_deploy.errors import ExportError, ParityError, field_problems, reporting_memory
 from engram_deploy.exporters.caching.writer import write_cached
 from engram_deploy.exporters.limits import check_tables_fit
+from engram_deploy.exporters.recording import with_probe
 from engram_deploy.exporters.tracing.writer import write_traced
 from engram_deploy.exporters.writer import write_bundle
 from engram_deploy.options import (
@@ -174,6 +175,7 @@ def export(
             written = _verified(
                 written, source_check(written, checkpoint, settings, rows), settings
             )
+        written = with_probe(written, verify)
     return dataclasses.replace(written, path=destination)
 
 
@@ -282,7 +284,9 @@ def _write_live(
     else:
         written = write_cached(live, options, max_length is not None, folder)
         check = partial(TracedCheck, written, live)
-    return _verified(written, check(settings, sample).run, settings) if settings else written
+    if settings:
+        written = _verified(written, check(settings, sample).run, settings)
+    return with_probe(written, bool(settings))
 
 
 def _options(arguments: Mapping[str, Any]) -> ExportOptions:
@@ -306,7 +310,8 @@ def _settings(options: ExportOptions, check_length: int | None) -> Settings:
 
 
 def _verified(bundle: Bundle, check: Check, settings: Settings) -> Bundle:
-    if not (report := check_bundle(bundle, check, settings)):
+    report, _ = check_bundle(bundle, check, settings)
+    if not report:
         raise ParityError(f"{report} Nothing was written.")
     verification, doubt = Verification(status="passed", detail=str(report)), None
     if bundle.manifest.options.hash == "plugin":

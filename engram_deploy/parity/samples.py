@@ -75,8 +75,8 @@ class Sample:
     def _sequences(self, codec: Codec | None, bare: bool) -> Iterator[Iterable[int]]:
         if self.fasta is not None:
             tokenizer = RecordTokenizer(required(codec), bare=bare, substitutes=bare)
-            for record in read_fasta(self.fasta):
-                for _, parts in groupby(tokenizer.tokens(record), key=itemgetter(0)):
+            for _, pieces in tokenizer.records(read_fasta(self.fasta)):
+                for _, parts in groupby(pieces, key=itemgetter(0)):
                     yield (token for _, part in parts for token in part.ids.tolist())
             tokenizer.finish()
         elif self.text is not None:

@@ -21,11 +21,13 @@ from engram_deploy.parity.references import RecordedReference, read_recording
 from engram_deploy.parity.replay import save_replay
 from engram_deploy.parity.report import Findings, Report
 from engram_deploy.parity.samples import Sample, decoder_rows
+from engram_deploy.parity.tails import tail_problems
 from engram_deploy.parity.top_logits import top_logit_problems
 from engram_deploy.progress import progress
 from engram_deploy.runtimes import Model
 from engram_deploy.runtimes.inputs import whole_number
 from engram_deploy.runtimes.model import open_model
+from engram_deploy.runtimes.self_check import remember_verified
 
 if TYPE_CHECKING:
     from engram_deploy.checkpoints import Checkpoint, ConfigLike, Source
@@ -156,11 +158,13 @@ def verify(
             problems = [f"{name} does not match its digest." for name in opened.changed_files()]
         try:
             with reporting_memory():
-                report = check_bundle(opened, check_for(opened), settings)
+                report, identity = check_bundle(opened, check_for(opened), settings)
         except BackendError:
             opened.check_digests()  # damage is the likelier cause
             raise
-        return report.model_copy(update={"problems": problems + report.problems})
+        if report := report.model_copy(update={"problems": problems + report.problems}):
+            remember_verified(opened, identity)
+        return report
 
     return read_whole(locate_bundle(bundle), verified, lambda report: None)
 
@@ -196,7 +200,8 @@ def source_check(
     return SourceCheck(bundle, decoder, source, settings, sample).run
 
 
-def check_bundle(bundle: Bundle, check: Check, settings: Settings) -> Report:
+def check_bundle(bundle: Bundle, check: Check, settings: Settings) -> tuple[Report, str]:
+    """Also gives the identity of the backend that it ran on."""
     backend, threads = settings.backend, settings.threads
     try:
         if backend is None:
@@ -207,14 +212,16 @@ def check_bundle(bundle: Bundle, check: Check, settings: Settings) -> Report:
         if bundle.manifest.options.precision != "bf16" or backend not in ("auto", "cpu"):
             raise
         # No backend can run it here, but a fault in it can still be found.
-        if report := check_bundle(bundle, check, replace(settings, backend=None)):
+        report, identity = check_bundle(bundle, check, replace(settings, backend=None))
+        if report:
             raise BackendError(f"{error} Without its rounding: {report}") from None
-        return report
+        return report, identity
     with model:
         found = check(model)
         if not any(result.divergence for result in found.cases):
             found.problems += top_logit_problems(model)
+            found.problems += tail_problems(model)
     if settings.save is not None:
         save_replay(user_path(settings.save), bundle, found.case_to_replay(), found.reference)
     where = "the CPU in exact arithmetic" if backend is None else model.backend
-    return found.report(where, model.max_length, model.rows_at_once)
+    return found.report(where, model.max_length, model.rows_at_once), model.identity

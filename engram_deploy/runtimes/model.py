@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -19,6 +20,7 @@ from engram_deploy.options import BackendName
 from engram_deploy.progress import progress
 from engram_deploy.runtimes.backends.base import Backend
 from engram_deploy.runtimes.backends.selection import choose_backend
+from engram_deploy.runtimes.batching import Output, Row
 from engram_deploy.runtimes.decoding.batch import Batch
 from engram_deploy.runtimes.decoding.cache import Cache
 from engram_deploy.runtimes.decoding.generation import run_together
@@ -29,6 +31,7 @@ from engram_deploy.runtimes.decoding.sequence import Sequence
 from engram_deploy.runtimes.decoding.settings import Options, checked_settings
 from engram_deploy.runtimes.encoder import EncoderRuntime
 from engram_deploy.runtimes.inputs import Rows, checked_ids, checked_prompts, whole_number
+from engram_deploy.runtimes.self_check import check_backend, warn_if_unverified
 from engram_deploy.runtimes.text import open_codec, required
 from engram_deploy.runtimes.text.chat import Messages, render_chat
 from engram_deploy.runtimes.text.codec import Codec
@@ -72,7 +75,7 @@ def load(
 
     Raises:
         BundleError: The bundle is missing, damaged, or in a newer format than this release reads.
-        BackendError: The backend is unavailable, or cannot run this bundle.
+        BackendError: The backend is unavailable, cannot run this bundle, or fails its self-check.
         InputError: An option is invalid.
 
     Example:
@@ -88,11 +91,25 @@ def load(
 
     def checked(opened: Bundle) -> Model:
         opened.check_digests()
-        return open_model(opened, backend, threads, device, share_weights, **changes)
+        with ExitStack() as on_failure:
+            model = open_model(opened, backend, threads, device, share_weights, **changes)
+            on_failure.callback(model.close)
+            if self_check:
+                check_on_first_use(model)
+            on_failure.pop_all()
+        return model
 
     folder = locate_bundle(bundle)
     with progress("Loading the model"):
-        return read_whole(folder, checked, Model.close)
+        model = read_whole(folder, checked, Model.close)
+    warn_if_unverified(model.bundle)
+    return model
+
+
+def check_on_first_use(model: "Model") -> None:
+    """For this package's use: raises BackendError unless a GPU backend passes its self-check."""
+    step = model.limits.max_step  # which decides the probe's length
+    check_backend(model, lambda: open_model(model.bundle, "cpu", None, 0, max_step=step))
 
 
 def open_model(
@@ -123,7 +140,8 @@ class Model:
     model. `generate`, `stream`, `submit`, `submit_all` and `batch` need a causal decoder, and raise
     `InputError` for any other model. A closed model raises `InputError` if it is run.
 
-    For this package's use: `graph_name`, `ports`, `limits`, `speculates`, `rows_at_once`, `codec`.
+    For this package's use: `graph_name`, `ports`, `tails`, `identity`, `limits`, `speculates`,
+    `rows_at_once`, `codec`.
 
     Attributes:
         bundle: A description of the bundle, with its `path`, `size` and `manifest`.
@@ -138,6 +156,7 @@ class Model:
         self.bundle = bundle
         self.backend, self.backend_reason = backend.name, backend_reason
         self.graph_name, self.ports, self.limits = backend.graph_name, backend.ports, backend.limits
+        self.tails, self.identity = backend.tails, backend.identity
         model, options = bundle.manifest.model, bundle.manifest.options
         self.vocab_size, self.max_length = model.vocab_size, options.max_length
         self.stop_ids = bundle.manifest.text.stop_ids
@@ -358,9 +377,14 @@ class Model:
             return runtime.decoder().scheduler.occupancy()
 
     def clear_cache(self) -> None:
-        """Frees the requests' cache, with its stored prefixes, as soon as no request is running."""
+        """Frees the memory that is kept between calls, with the requests' stored prefixes.
+
+        The requests' cache goes as soon as none is running.
+        """
         with self._running() as runtime:
-            runtime.decoder().scheduler.clear()
+            runtime.pipeline.clear()
+            if isinstance(runtime, DecoderRuntime):
+                runtime.scheduler.clear()
 
     def encode(self, text: str) -> list[int]:
         """Turns text into token ids, with the bundle's tokenizer or alphabet.
@@ -436,6 +460,20 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def run_rows(self, rows: list[Row], result: Output) -> Iterator[tuple[int, np.ndarray]]:
+        """For this package's use: each row's index and result, in no particular order.
+
+        A GPU starts on them at once, so the caller can prepare more rows before it reads these.
+        """
+        with self._running() as runtime:
+            batches = runtime.pipeline.run(rows, result)
+
+        def next_batch() -> list[tuple[int, np.ndarray]] | None:
+            with self._running():
+                return next(batches, None)
+
+        return chain.from_iterable(iter(next_batch, None))
 
     def padded_outputs(
         self, ids: np.ndarray, lengths: np.ndarray, positions: range | None = None
