@@ -1,6 +1,7 @@
 """What "Parity passed" promises: no fault passes, and no right export is refused."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -9,11 +10,12 @@ import torch
 from torch.nn import functional as F
 
 import engram_deploy as ed
-from engram_deploy.checkpoints import spec_from_config
+from engram_deploy.checkpoints import read_checkpoint, spec_from_config
 from engram_deploy.errors import OutOfMemoryError
 from engram_deploy.models.backbone import Transformer
 from engram_deploy.parity.cost import context_gain
 from engram_deploy.parity.pytorch import ModelReference
+from engram_deploy.parity.scrambled_hash import check_hash, is_beyond_chance
 from engram_deploy.runtimes.backends.cpu import CpuBackend
 from tests.huggingface_models import save_model
 from tests.parity import faults
@@ -198,7 +200,9 @@ def test_the_default_budget_is_a_tenth_of_the_gain(tmp_path):
     assert ed.verify(bundle, model, config=config(), backend="cpu", max_kl=1e-3, min_top1=0).passed
 
 
-def test_a_scrambled_hash_gives_away_a_wrong_seed(tmp_path):
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The weights of a model that has learned a rule with hash seed 5, and some of its data."""
     rng, fields = np.random.default_rng(0), config({"seed": 5}, max_seq_len=32)
     follows, ids = rng.integers(11, size=(11, 11)), rng.integers(11, size=(200, 32))
     for position in range(2, 32):
@@ -210,11 +214,30 @@ def test_a_scrambled_hash_gives_away_a_wrong_seed(tmp_path):
         optimizer.zero_grad()
         F.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:]).backward()
         optimizer.step()
-    torch.save(model.state_dict(), tmp_path / "model.pt")
+    torch.save(model.state_dict(), path := tmp_path_factory.mktemp("trained") / "model.pt")
+    return path, ids[:20]
+
+
+def test_a_scrambled_hash_gives_away_a_wrong_seed(trained, tmp_path):
+    path, ids = trained
     for seed in 5, 6:
-        options = {"config": config({"seed": seed}, max_seq_len=32), "ids": ids[:20]}
-        bundle = ed.export(tmp_path / "model.pt", tmp_path / "b", **options)
+        options = {"config": config({"seed": seed}, max_seq_len=32), "ids": ids}
+        bundle = ed.export(path, tmp_path / "b", **options)
         assert ("`seed` is probably wrong" in bundle.manifest.verification.detail) == (seed == 6)
+
+
+def test_a_long_repeat_does_not_decide_whether_the_seed_is_right(trained):
+    path, ids = trained
+    source = read_checkpoint(path, config=config({"seed": 5}, max_seq_len=32))
+    assert check_hash(source, [*ids, *np.full((100, 32), 3)]).confirmed
+
+
+@pytest.mark.parametrize(("gain", "least", "most"), [(0, 0, 10), (10, 4990, 5000)])
+def test_scrambles_that_happen_to_agree_confirm_no_wrong_seed(gain, least, most):
+    """Every hash's loss has a luck of its own, and only the right one has a gain as well."""
+    rng = np.random.default_rng(0)
+    leads = (partial(rng.normal, gain + luck) for luck in rng.normal(size=5000))
+    assert least <= sum(map(is_beyond_chance, leads)) <= most
 
 
 def test_a_sample_is_encoded_as_the_source_does_it(small, tmp_path):
