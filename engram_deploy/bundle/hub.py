@@ -3,11 +3,14 @@
 import difflib
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from engram_deploy.bundle.files import Bundle
 from engram_deploy.bundle.manifest import BUNDLE_FILES, MANIFEST_FILE
 from engram_deploy.bundle.paths import PathLike, user_path
+from engram_deploy.bundle.staging import staged_file
 from engram_deploy.errors import BundleError, EngramDeployError, pip_install
 from engram_deploy.progress import note
 
@@ -34,7 +37,25 @@ def locate_bundle(bundle: PathLike) -> Path:
 
     # The hub's cache is made of links, and ONNX Runtime refuses weights that lie outside a folder.
     own = cached_assets_path("engram-deploy", repo_id, folder.name)
-    return download(repo_id, folder.name, BUNDLE_FILES, BundleError, own)
+    if not _is_whole(folder):
+        return download(repo_id, folder.name, BUNDLE_FILES, BundleError, own)
+    try:  # the hub's client would take these from its cache only while it can reach the hub
+        for name in BUNDLE_FILES:
+            if (folder / name).exists() and not (own / name).exists():
+                with staged_file(own / name) as unfinished:
+                    shutil.copyfile(folder / name, unfinished)
+    except OSError as error:
+        raise BundleError(f"Cannot copy {repo_id} from the hub's cache: {error}.") from error
+    return own
+
+
+def _is_whole(snapshot: Path) -> bool:
+    """It is if another program, such as `hf download`, has fetched the bundle."""
+    try:
+        Bundle.open(snapshot)
+    except BundleError:
+        return False
+    return True
 
 
 def is_hub_id(source: PathLike) -> bool:

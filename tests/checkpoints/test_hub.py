@@ -136,6 +136,31 @@ def test_a_bundle_is_taken_by_its_id(cli, hub, small):
     assert cli(*generate, "owner/model@v1").status == 0  # from the cache
 
 
+@pytest.mark.parametrize("fetcher", ["load", "hf download", "an interrupted download"])
+@pytest.mark.parametrize("outage", ["HF_HUB_OFFLINE", "unreachable"])
+def test_a_cached_bundle_loads_without_the_hub(hub, built, monkeypatch, fetcher, outage):
+    publish(hub, built.bundle)
+    whole = fetcher != "an interrupted download"
+    if fetcher == "load":
+        ed.load("owner/model", "cpu").close()
+    else:
+        huggingface_hub.snapshot_download("owner/model", ignore_patterns=[] if whole else "*.data")
+    hub.requests.clear()
+    if outage == "unreachable":
+        hub.shutdown()
+        hub.server_close()
+    else:
+        monkeypatch.setattr(huggingface_hub.constants, outage, True)  # as its variable does
+    if whole:
+        with ed.load("owner/model", "cpu") as cached, ed.load(built.bundle, "cpu") as local:
+            assert (cached.logits([[1, 2, 3]]) == local.logits([[1, 2, 3]])).all()
+            assert not (cached.bundle.path / "engines").exists()
+    else:
+        with pytest.raises(ed.BundleError, match="cannot be downloaded"):
+            ed.load("owner/model", "cpu")
+    assert not hub.requests
+
+
 def test_an_engine_is_never_downloaded(hub, built):
     publish(hub, built.bundle)
     with pytest.raises(ed.BackendError, match="no engine yet"):
