@@ -63,6 +63,7 @@ class Stream:
             self._dataset = calls.map_batches(
                 Replica,
                 fn_constructor_args=[load],
+                batch_size=1,  # a row is a whole call, and Ray gives no GPU without a size
                 batch_format="pyarrow",
                 compute=ray.data.ActorPoolStrategy(size=replicas, max_tasks_in_flight_per_actor=2),
                 num_cpus=share.cpus,

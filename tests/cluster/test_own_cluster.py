@@ -6,6 +6,8 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import ray
@@ -27,8 +29,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 
 @pytest.fixture(scope="module")
 def address():
-    """Commands that are run meanwhile inherit its token."""
-    with connected(None):
+    """Commands that are run meanwhile inherit its token. Ray takes the GPUs on trust."""
+    with patch.object(ray, "init", partial(ray.init, num_gpus=2)), connected(None):
         yield ray.get_runtime_context().gcs_address
 
 
@@ -65,6 +67,7 @@ def test_each_job_gives_the_local_bytes(cli, address, encoder, tmp_path, monkeyp
         return result.out, said, out.read_bytes()
 
     with Replicas(encoder, 2) as replicas:
+        wait_until(lambda: not ray.available_resources().get("GPU"))
         # The commands share these, since it takes seconds to start more.
         monkeypatch.setattr(
             "engram_deploy.cluster.replicas.Replicas", lambda *_: nullcontext(replicas)
@@ -141,6 +144,7 @@ def test_serving_leaves_the_cluster_as_it_was(cli, address):
         options = "--name", NAME, "--replicas", 1, "--ray-address", address
         with command(DECODER, *options) as (server, announced):
             assert announced == port
+            wait_until(lambda: ray.available_resources().get("GPU") == 1)
             assert Served(port).complete("ACGT", max_tokens=3, temperature=0).choices[0].text
             with (
                 pytest.raises(ed.BackendError, match="already has the route /"),
