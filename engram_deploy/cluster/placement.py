@@ -4,12 +4,12 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-import psutil
 import ray
 from ray._private.state import available_resources_per_node
 
 from engram_deploy.errors import BackendError, InputError
 from engram_deploy.options import BackendName
+from engram_deploy.runtimes.cores import usable_cores, usable_cpus
 from engram_deploy.runtimes.inputs import whole_number
 from engram_deploy.runtimes.model import MAX_THREADS
 
@@ -27,8 +27,8 @@ class Share:
 
     def threads(self) -> int:
         """One for each physical core. Ask on the replica's own machine."""
-        logical = psutil.cpu_count() or 1
-        return max(1, self.cpus * (psutil.cpu_count(logical=False) or logical) // logical)
+        usable = usable_cpus()  # a node may offer more, since Ray takes no heed of affinity
+        return max(1, min(self.cpus, usable) * usable_cores() // usable)
 
 
 def check_options(replicas: int, threads: int | None, device: int = 0) -> None:

@@ -22,6 +22,7 @@ from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from engram_deploy.runtimes.backends.shared_weights import remove_unused_copies
+from engram_deploy.runtimes.cores import usable_cpus
 
 _OBJECT_STORE_BYTES = 512 << 20  # only what is on its way to or from a replica is kept there
 _DYING_SECONDS = 5
@@ -70,6 +71,7 @@ def private_ray(start: Callable[..., None]) -> Iterator[None]:
         start(
             address="local",  # whatever RAY_ADDRESS says, and whatever else is running
             include_dashboard=False,
+            num_cpus=usable_cpus(),
             object_store_memory=_OBJECT_STORE_BYTES,
             resources={"TPU": 0},  # Ray would ask a metadata address about any that it found
             _temp_dir=folder,

@@ -6,10 +6,13 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
+import psutil
 import pytest
 
 from engram_deploy.cluster.placement import Share, largest_share
+from engram_deploy.cluster.private import private_ray
 from engram_deploy.errors import BackendError, pip_install
 from tests.cluster.processes import (
     DECODER,
@@ -83,6 +86,12 @@ def test_options_are_refused_before_ray_starts(cli, tmp_path):
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         result = cli("score", DECODER, fasta, "--replicas", 2, "--ray-address", address)
     assert result.status == 2 and f"No Ray cluster answers at {address}" in result.err
+
+
+def test_a_private_ray_has_only_the_cpus_that_this_process_may_use(monkeypatch):
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: [0], raising=False)
+    with private_ray(start := Mock()):
+        assert start.call_args.kwargs["num_cpus"] == 1
 
 
 def test_a_missing_ray_says_what_to_install(cli, monkeypatch):

@@ -7,13 +7,15 @@ from typing import Any
 import onnxruntime as ort
 
 from engram_deploy.errors import BackendError, OutOfMemoryError, pip_install
+from engram_deploy.runtimes.cores import default_threads
 
 ort.disable_telemetry_events()  # for programs that imported ONNX Runtime before this package
 
 
 def session_options(threads: int | None) -> ort.SessionOptions:
     options = ort.SessionOptions()
-    options.intra_op_num_threads = threads or 0
+    # Given 0, it would pin a thread to each of the host's cores, even those that we may not use.
+    options.intra_op_num_threads = threads or default_threads()
     options.log_severity_level = 4  # every failure is also raised, and is reported from there
     # A TensorRT graph's quantised constants are then expanded once, and not at every step.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
