@@ -13,11 +13,12 @@ from benchmarks.decode import decode, step
 from benchmarks.encoders import encoder, jobs
 from benchmarks.everything import everything
 from benchmarks.harnesses import harnesses
+from benchmarks.host import host
 from benchmarks.launches import launches
 from benchmarks.memory import cold_tables, replicas
 from benchmarks.peers import peers
 from benchmarks.precision import precision
-from benchmarks.run import Run
+from benchmarks.run import BESIDE, Run
 from benchmarks.scaling import export_cost, scaling
 from benchmarks.scheduler import scheduler
 from benchmarks.serving import serving
@@ -41,6 +42,7 @@ _SPEED = (
     encoder,
     jobs,
     everything,
+    host,
 )
 _SERVER = serving, serving_peers, harnesses, soak
 _COSTS = precision, quantization, engines, launches, export_cost, scaling, cold_tables, replicas
@@ -56,10 +58,15 @@ def main() -> None:
     parser.add_argument("--fasta", type=Path, help="a genome, to train the example model on")
     parser.add_argument("--llama-cpp", type=Path, help="a checkout, with its programs in build/bin")
     parser.add_argument("--chart", type=Path, help="default: speed.svg in the work folder")
+    parser.add_argument("--beside", default=BESIDE, help="the commit that `host` compares with")
+    parser.add_argument(
+        "--reuse-bundles", action="store_true", help="`host` keeps this checkout's last bundles"
+    )
     given = parser.parse_args()
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}")
     run = Run(given.work.absolute(), given.threads, given.rounds, given.fasta, given.llama_cpp)
+    run.beside, run.reuse_bundles = given.beside, given.reuse_bundles
     run.work.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(run.threads)
     machine = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"

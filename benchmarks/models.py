@@ -26,6 +26,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "dna": _COMMON | {"vocab_size": 9, "dim": 512, "n_layers": 8, "hidden_dim": 1408, "engram": {}},
 }
 CONFIGS["dna-bare"] = CONFIGS["dna"] | {"engram": None}
+# With the encoder's letters, so that the genome jobs can read FASTA.
+CONFIGS["dna-letters"] = CONFIGS["dna"] | {"alphabet": {"A": 5, "C": 6, "G": 7, "T": 8}}
 
 
 def checkpoint(name: str, work: Path) -> Path:

@@ -15,6 +15,8 @@ import engram_deploy as ed
 from engram_deploy.bench.timing import Rate
 from engram_deploy.bundle import Bundle
 
+ROOT = Path(__file__).resolve().parents[1]
+BESIDE = "d81994c"  # release 0.7, whose host code could not keep a GPU busy
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -25,6 +27,8 @@ class Run:
     rounds: int
     fasta: Path | None
     llama_cpp: Path | None = None  # a checkout, built in its `build` folder
+    beside: str = BESIDE  # the commit that the part `host` compares with
+    reuse_bundles: bool = False  # that part's, from an earlier run of this checkout
     report: list[str] = field(default_factory=list)
     bars: dict[str, dict[str, Rate]] = field(default_factory=dict)  # for the chart, by panel
     _exported: set[Path] = field(default_factory=set)
@@ -59,24 +63,21 @@ class Run:
         print(text + "\n", flush=True)
 
     def table(self, title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        lines = [
-            "| " + " | ".join(map(str, row)) + " |"
-            for row in (header, ["---"] * len(header), *rows)
-        ]
-        self.say("\n".join([f"{title}\n", *lines]))
+        self.say(f"{title}\n\n{markdown_table(header, rows)}")
 
 
 class Worker:
-    """A script of `workers/` in another environment. It answers each JSON line with one."""
+    """A script of `workers/` in another environment. It answers each JSON line with one.
 
-    def __init__(self, python: Path, script: str, *arguments: object) -> None:
-        command = [
-            str(python),
-            str(Path(__file__).parent / "workers" / script),
-            *map(str, arguments),
-        ]
+    `script` may instead be the name of a module. `options` are those of `Popen`.
+    """
+
+    def __init__(self, python: Path, script: str, *arguments: object, **options: Any) -> None:
+        is_file = script.endswith(".py")
+        program = [Path(__file__).parent / "workers" / script] if is_file else ["-m", script]
+        command = list(map(str, [python, *program, *arguments]))
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options
         )
 
     def ask(self, **request: Any) -> Any:
@@ -85,6 +86,10 @@ class Worker:
         if not (answer := self._process.stdout.readline()):
             raise RuntimeError(f"{self._process.args!r} stopped without an answer.")
         return json.loads(answer)
+
+    def kill(self) -> None:
+        """From any thread. A request that is waiting for its answer then fails."""
+        self._process.kill()
 
     def was_killed(self) -> bool:
         """As Linux kills the process that has used up the memory."""
@@ -97,6 +102,11 @@ class Worker:
 
     def __exit__(self, *exception: object) -> None:
         self._process.communicate()
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = (header, ["---"] * len(header), *rows)
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
 def megabytes(size: float) -> str:
