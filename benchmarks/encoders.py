@@ -75,7 +75,8 @@ def _variants(run: Run) -> Iterator[list[str]]:
     yield ["`variants`", f"{ours:.0f}", "", ""]
     for batch in _BATCHES:
         start = time.perf_counter()
-        true = scripts.variants(module, table, fasta, _WINDOW, batch).numpy()
+        batches = partial(scripts.batched, tokens=batch * (_WINDOW + 2))
+        true = scripts.variants(module, table, fasta, _WINDOW, batches).numpy()
         seconds = time.perf_counter() - start
         cells = f"{seconds:.0f}", f"{seconds / ours:.2f}", f"{np.abs(scores - true).max():.0e}"
         yield [f"PyTorch, batches of {batch}", *cells]

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.encoder_model import CLS, FIRST_BASE, MASK, SEP, example
@@ -26,7 +27,10 @@ if TYPE_CHECKING:
     from engram_deploy.bench.timing import BenchmarkRunner
 
 File = Path | str
-_BATCH_TOKENS = 2048  # larger batches are slower on a CPU
+Step = Callable[[Any, Tensor], Tensor]  # from a model and `[B, T]` ids to a result for each row
+Batches = Callable[[Step, Any, list[Tensor]], Tensor]  # runs a step on rows, as `batched` does
+_BATCH_TOKENS = 4 * 514  # four windows of `variants`: larger batches are slower on a CPU
+_LETTERS = bytes.maketrans(b"[]ACGT", bytes([CLS, SEP, *range(FIRST_BASE, FIRST_BASE + 4)]))
 
 
 def load(folder: File) -> Any:
@@ -104,34 +108,46 @@ def generate(model: Any, prompts: list[list[int]], count: int, **sampling: Any) 
     return torch.cat(new, 1)
 
 
-def score(model: Any, fasta: File) -> Tensor:
+@torch.inference_mode()
+def batched(
+    step: Step, model: Any, rows: list[Tensor], tokens: int = _BATCH_TOKENS, multiple: int = 1
+) -> Tensor:
+    """Rows of like length share a batch, whose length is padded to a `multiple`.
+
+    Padding is on the right, where Engram does not look.
+    """
+    order = np.argsort([-len(row) for row in rows], kind="stable")
+
+    def results() -> Iterator[Tensor]:
+        left = [rows[index] for index in order]
+        while left:
+            padding = -len(left[0]) % multiple
+            count = max(1, tokens // (len(left[0]) + padding))
+            ids, left = pad_sequence(left[:count], batch_first=True), left[count:]
+            yield step(model, F.pad(ids, (0, padding)))
+
+    return torch.cat(list(results())).cpu()[np.argsort(order)]
+
+
+def score(model: Any, fasta: File, batches: Batches = batched) -> Tensor:
     if isinstance(model, Transformer):
-        return _batched(lambda ids, mask: _likelihood(model, ids, mask), _records(fasta, False))
-    return torch.stack([_pseudo_likelihood(model, ids) for ids in _records(fasta, True)])
+        return batches(_likelihood, model, _records(fasta, False))
+    return torch.stack([_pseudo_likelihood(model, ids, batches) for ids in _records(fasta, True)])
 
 
-def embed(model: Any, fasta: File) -> Tensor:
-    is_encoder = not isinstance(model, Transformer)
-
-    def mean(ids: Tensor, mask: Tensor) -> Tensor:
-        if is_encoder:
-            result = model(input_ids=ids, attention_mask=mask, output_hidden_states=True)
-            states = result.hidden_states[-1]
-        else:
-            states = model.norm(model.hidden(ids, Past()))
-        own = (ids >= FIRST_BASE)[:, :, None]
-        return (states * own).sum(1) / own.sum(1)
-
-    return _batched(mean, _records(fasta, is_encoder))
+def embed(model: Any, fasta: File, batches: Batches = batched) -> Tensor:
+    return batches(_mean_state, model, _records(fasta, not isinstance(model, Transformer)))
 
 
 def predict(model: Any, fasta: File) -> Tensor:
     rows = _records(fasta, True)
-    return _batched(lambda ids, mask: logits(model, ids, attention_mask=mask), rows).softmax(1)
+    return batched(lambda m, ids: logits(m, ids, attention_mask=ids > 0), model, rows).softmax(1)
 
 
-def variants(model: Any, table: File, fasta: File, window: int, batch: int = 4) -> Tensor:
-    """`[sites, alleles]`. A masked model takes a pass for each site and strand, `batch` at once."""
+def variants(
+    model: Any, table: File, fasta: File, window: int, batches: Batches = batched
+) -> Tensor:
+    """`[sites, alleles]`. A masked model takes a pass for each site and strand."""
     (genome,) = _records(fasta, False)
     lines = [line.split() for line in Path(table).read_text().splitlines()]
     starts = torch.tensor([int(line[1]) - 1 - window // 2 for line in lines])
@@ -146,53 +162,49 @@ def variants(model: Any, table: File, fasta: File, window: int, batch: int = 4) 
         if isinstance(model, Transformer):
             ids = ids.repeat_interleave(bases.shape[1], 0)
             ids[:, middle] = bases.flatten()
-            total += _batched(lambda i, m: _likelihood(model, i, m), list(ids)).view(bases.shape)
+            total += batches(_likelihood, model, list(ids)).view(bases.shape)
         else:
-            ids = torch.stack([_framed(row) for row in ids])
+            ids = F.pad(F.pad(ids, (1, 0), value=CLS), (0, 1), value=SEP)
             ids[:, middle + 1] = MASK
-            parts = [logits(model, rows)[:, middle + 1] for rows in ids.split(batch)]
-            total += torch.cat(parts).gather(1, bases)
+            total += batches(_logits_at_mask, model, list(ids)).gather(1, bases)
     return (total[:, 1:] - total[:, :1]) / 2
 
 
-def _likelihood(model: Transformer, ids: Tensor, mask: Tensor) -> Tensor:
-    values = model(ids[:, :-1]).log_softmax(2).gather(2, ids[:, 1:, None])[:, :, 0]
-    return (values.double() * mask[:, 1:]).sum(1)
+def _likelihood(model: Transformer, ids: Tensor) -> Tensor:
+    values = model(ids[:, :-1]).float().log_softmax(2).gather(2, ids[:, 1:, None])[:, :, 0]
+    return (values.double() * (ids[:, 1:] > 0)).sum(1)
 
 
-def _pseudo_likelihood(model: Any, ids: Tensor) -> Tensor:
+def _pseudo_likelihood(model: Any, ids: Tensor, batches: Batches) -> Tensor:
     copies = ids.repeat(len(ids), 1).fill_diagonal_(MASK)[1:-1]
-    found = _batched(lambda rows, _: logits(model, rows)[rows == MASK], list(copies))
+    found = batches(_logits_at_mask, model, list(copies))
     return found.log_softmax(1).gather(1, ids[1:-1, None]).double().sum()
 
 
-@torch.inference_mode()
-def _batched(run: Callable[[Tensor, Tensor], Tensor], rows: list[Tensor]) -> Tensor:
-    """Rows of like length share a batch. Padding is on the right, where Engram does not look."""
-    order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+def _logits_at_mask(model: Any, ids: Tensor) -> Tensor:
+    """The rows are of one length, so they need no padding mask. Each has one mask token."""
+    return (model(input_ids=ids).logits.float() * (ids == MASK)[:, :, None]).sum(1)
 
-    def results() -> Iterator[Tensor]:
-        left = [rows[index] for index in order]
-        while left:
-            count = max(1, _BATCH_TOKENS // len(left[0]))
-            ids, left = pad_sequence(left[:count], batch_first=True), left[count:]
-            yield run(ids, ids > 0)
 
-    return torch.cat(list(results()))[np.argsort(order)]
+def _mean_state(model: Any, ids: Tensor) -> Tensor:
+    if isinstance(model, Transformer):
+        states = model.norm(model.hidden(ids, Past()))
+    else:
+        result = model(input_ids=ids, attention_mask=ids > 0, output_hidden_states=True)
+        states = result.hidden_states[-1]
+    own = (ids >= FIRST_BASE)[:, :, None]
+    return (states * own).sum(1, dtype=torch.float32) / own.sum(1)
 
 
 def _records(fasta: File, framed: bool) -> list[Tensor]:
     records = Path(fasta).read_text().split(">")[1:]
-    rows = [_ids("".join(record.splitlines()[1:])) for record in records]
-    return [_framed(ids) for ids in rows] if framed else rows
+    letters = (record.partition("\n")[2].replace("\n", "") for record in records)
+    return [_ids(f"[{row}]" if framed else row) for row in letters]
 
 
 def _ids(letters: str) -> Tensor:
-    return torch.tensor([FIRST_BASE + "ACGT".index(letter) for letter in letters])
-
-
-def _framed(ids: Tensor) -> Tensor:
-    return torch.cat([torch.tensor([CLS]), ids, torch.tensor([SEP])])
+    ids = np.frombuffer(letters.encode().translate(_LETTERS), np.uint8)
+    return torch.from_numpy(ids.astype(np.int64))
 
 
 if __name__ == "__main__":
