@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -114,25 +115,38 @@ class GraphBenchmark(StaticBenchmark):
 
     def _prepare(self, rows: int) -> None:
         self._ids = torch.zeros(rows, 1, dtype=torch.int64, device=self._device)
-        self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self._device):
-            side = torch.cuda.Stream()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                for _ in range(_WARM_UP_STEPS):
-                    self._step(self._ids)
-                    self._past.length.zero_()
-            torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(self._graph, stream=side):
-                self._logits = self._step(self._ids)
+            self._replay = CapturedStep(lambda: self._step(self._ids), self._past.length.zero_)
 
     @torch.inference_mode()
     def feed(self, ids: np.ndarray) -> np.ndarray:
         if ids.shape[1] > 1:
             return super().feed(ids)
         self._ids.copy_(torch.from_numpy(ids))
+        return self._replay().cpu().numpy()
+
+
+class CapturedStep:
+    """A step that is replayed as a CUDA graph. Its result is always the same tensor."""
+
+    def __init__(
+        self, step: Callable[[], Tensor], reset: Callable[[], object] = lambda: None
+    ) -> None:
+        """The step must first run a few times, each of which `reset` undoes."""
+        self._step = step  # it keeps alive the tensors whose addresses the graph holds
+        self._graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(_WARM_UP_STEPS):
+                step()
+                reset()
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(self._graph, stream=side):
+            self._result = step()
+
+    def __call__(self) -> Tensor:
         self._graph.replay()
-        return self._logits.cpu().numpy()
+        return self._result
 
 
 def gpu_baselines(
