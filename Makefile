@@ -35,4 +35,4 @@ bench: $(INSTALLED)
 gpu-check: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable '.[$(GPU_EXTRAS)]' \
 		|| echo "Could not install $(GPU_EXTRAS); the parts that need them will be skipped."
-	$(BIN)/python -m benchmarks.gpu_check
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)

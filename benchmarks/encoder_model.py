@@ -13,7 +13,6 @@ from engram_deploy.models.upstream_recipe import UpstreamConfig
 
 TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"ACGT"]
 CLS, SEP, MASK, FIRST_BASE = 2, 3, 4, 5
-_WIDTH = 512
 
 
 def _modernbert(head: str, layers: int, width: int) -> Any:
@@ -37,10 +36,10 @@ def classifier() -> Any:
     return model.eval().requires_grad_(False)
 
 
-def encoder() -> Any:
-    model, seen, spec = _modernbert("MaskedLM", 9, _WIDTH), {}, UpstreamConfig().spec()
+def encoder(layers: int = 9, width: int = 512, **engram: Any) -> Any:
+    model, seen, spec = _modernbert("MaskedLM", layers, width), {}, UpstreamConfig(**engram).spec()
     assert spec is not None
-    model.engrams = nn.ModuleList(Engram(spec, layer, _WIDTH) for layer in spec.layers)
+    model.engrams = nn.ModuleList(Engram(spec, layer, width) for layer in spec.layers)
 
     def keep_ids(module: nn.Module, arguments: Any, keywords: dict[str, Tensor]) -> None:
         seen["ids"] = keywords["input_ids"]
@@ -49,8 +48,8 @@ def encoder() -> Any:
         return inputs[0] + engram(inputs[0], seen["ids"])
 
     model.register_forward_pre_hook(keep_ids, with_kwargs=True)
-    for layer, engram in zip(spec.layers, model.engrams, strict=True):
-        model.model.layers[layer].register_forward_pre_hook(partial(add_memory, engram))
+    for layer, memory in zip(spec.layers, model.engrams, strict=True):
+        model.model.layers[layer].register_forward_pre_hook(partial(add_memory, memory))
     randomize(model)
     return model.eval().requires_grad_(False)
 
