@@ -80,6 +80,23 @@ def modern_bert(layers=2, context=700):
     return model
 
 
+def stock_encoder(kind, head="MaskedLM", **fields):
+    """One layer of a family in transformers, with no Engram."""
+    import transformers
+
+    sizes = {"hidden_size": DIM, "intermediate_size": 48, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        kind,
+        vocab_size=VOCABULARY,
+        num_hidden_layers=1,
+        max_position_embeddings=96,
+        **sizes,
+        **fields,
+    )
+    randomize(model := getattr(transformers, f"AutoModelFor{head}").from_config(config))
+    return model
+
+
 def hook_in_memories(model):
     model.memories = nn.ModuleList([Memory(seed=1), Memory(seed=2)])
     model.shared = shared = {}

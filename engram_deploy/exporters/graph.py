@@ -69,7 +69,9 @@ class Graph:
         return [x] if len(sizes) == 1 else self.op.Split(x, sizes, axis=axis, _outputs=len(sizes))
 
     def size(self, x: ir.Value, axis: int) -> ir.Value:  # [1]
-        return self.op.Shape(x, start=axis, end=axis + 1)
+        size = self.op.Shape(x, start=axis, end=axis + 1)
+        size.shape = ir.Shape([1])  # inference knows that only if it knows the rank of `x`
+        return size
 
     def reshape(self, x: ir.Value, *sizes: ir.Value | list[int]) -> ir.Value:
         """To sizes that are known only at run time. TensorRT must be told that none copies one."""
@@ -126,6 +128,17 @@ class Graph:
         self._builder = GraphBuilder(graph, parent=outer)
         yield
         self._builder = outer
+
+    def repeat(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
+        """Writes `node` again, on other inputs. Its outputs keep their types and shapes."""
+        graph, count = self._builder.graph, len(node.outputs)
+        twin = ir.Node(node.domain, node.op_type, inputs, node.attributes, num_outputs=count)
+        twin.meta.update(node.meta)
+        for new, old in zip(twin.outputs, node.outputs, strict=True):
+            new.name, new.shape = f"{old.name}_again", old.shape
+            new.type = old.dtype and ir.TensorType(old.dtype)
+        graph.append(twin)
+        return twin.outputs
 
     def choose(
         self, condition: ir.Value, lower: Callable[[bool], Sequence[ir.Value]]

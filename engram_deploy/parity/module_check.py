@@ -8,13 +8,14 @@ rounding keeps within its budget.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from torch import nn
 
 from engram_deploy.bundle import Bundle
-from engram_deploy.bundle.manifest import Encoder, TracedFrom
+from engram_deploy.bundle.manifest import CUDA_GRAPH_FILE, Encoder, TracedFrom
 from engram_deploy.bundle.ports import LOGITS
 from engram_deploy.checkpoints.encoders import LiveEncoder
 from engram_deploy.parity.cases import SAMPLE, Case, Extent
@@ -22,13 +23,14 @@ from engram_deploy.parity.checks import (
     Noise,
     Run,
     Settings,
+    compare_exactly,
     reference_errors,
     run_bundle,
     run_reference,
 )
 from engram_deploy.parity.cost import loss_for
 from engram_deploy.parity.descriptions import encoder_differences
-from engram_deploy.parity.encoder import ModuleReference
+from engram_deploy.parity.encoder import ModuleReference, flattened
 from engram_deploy.parity.exact_graph import open_exact
 from engram_deploy.parity.graph_check import (
     check_backend,
@@ -36,8 +38,8 @@ from engram_deploy.parity.graph_check import (
     graph_noise,
     other_graph,
 )
-from engram_deploy.parity.references import Reference
-from engram_deploy.parity.report import Findings, Loss
+from engram_deploy.parity.references import Outputs, Reference
+from engram_deploy.parity.report import CaseResult, Findings, Loss
 from engram_deploy.parity.samples import Sample
 from engram_deploy.parity.stored_module import StoredModule
 from engram_deploy.parity.tolerances import Tolerance
@@ -45,6 +47,7 @@ from engram_deploy.runtimes import Model
 from engram_deploy.runtimes.text import make_codec, open_codec
 
 _SHORT = 256  # tokens in a case that is also run on the graph that the backend does not use
+_UNMASKED_WIDTHS = 24, 27  # CUDA's graph takes another branch at a multiple of 8
 _MASKED_SHARE = 0.15
 _RANDOM_ROWS, _RANDOM_LENGTH = 32, 64
 
@@ -120,6 +123,35 @@ class EncoderCheck(LiveCheck):
         self._sample = sample.framed_rows(codec, encoder.vocab_size, self._options.max_length)
         self._sampled: list[Case] = []
 
+    def run(self, model: Model) -> Findings:
+        found, encoder = super().run(model), self._encoder
+        has_defaults = all(port.default is not None for port in encoder.inputs[1:])
+        is_faulty = any(result.divergence for result in found.cases)  # it may not even load
+        if CUDA_GRAPH_FILE in encoder.takes_lengths and has_defaults and not is_faulty:
+            found.cases += self._unmasked(found.reference)
+        return found
+
+    def _unmasked(self, reference: Reference) -> list[CaseResult]:
+        """The branches of CUDA's graph that a step takes when it promises to have no masks."""
+        rng, cases = np.random.default_rng(0), []
+        for width in dict.fromkeys(min(n, self._options.max_length) for n in _UNMASKED_WIDTHS):
+            ids = rng.integers(self._encoder.vocab_size, size=(2, width))
+            cases.append(whole := self._drawing.case_of(f"2 x {width}, unmasked", ids, None))
+            if self._encoder.picked:
+                kept = np.broadcast_to(np.arange(width) == 0, ids.shape)
+                cases.append(replace(whole, name=f"{whole.name}, first", kept=kept, asked=range(1)))
+
+        def outputs(case: Case) -> Outputs:
+            ids = np.array(case.rows)
+            found = model.padded_outputs(ids, np.full(len(ids), ids.shape[1]), case.asked)
+            return flattened(self._encoder.outputs, case, found)
+
+        expected = run_reference(reference.outputs, cases, "Running the module")
+        with open_exact(self._bundle, CUDA_GRAPH_FILE, self._settings.threads) as model:
+            actual = run_reference(outputs, cases, f"Running {CUDA_GRAPH_FILE} without masks")
+        results, _ = compare_exactly(reference, expected, actual)
+        return [result.labelled(CUDA_GRAPH_FILE) for result in results]
+
     def _reference_in(self, state: State | None) -> Reference:
         return ModuleReference(self._encoder, self._module, state)
 
@@ -128,7 +160,8 @@ class EncoderCheck(LiveCheck):
             self._masked(SAMPLE, self._sample, extent),
             self._drawing.cases(extent),
         )
-        return drawn + self._sampled, [case for case in drawn if len(case.rows[0]) <= _SHORT]
+        few = [case for case in drawn if len(case.rows[0]) <= _SHORT or case.asked]
+        return drawn + self._sampled, few
 
     def _masked(self, name: str, rows: Sequence[np.ndarray], extent: Extent) -> list[Case]:
         """Rows of one length run together. A masked model is judged where it must predict."""

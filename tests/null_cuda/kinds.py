@@ -13,7 +13,7 @@ from engram_deploy.checkpoints.demo import save_random_checkpoint
 from engram_deploy.exporters.writer import write_bundle
 from engram_deploy.models.backbone import Transformer, randomize
 from tests.decoder_models import capped, family, nano
-from tests.hooked_models import Direct, modern_bert
+from tests.hooked_models import Direct, modern_bert, stock_encoder
 from tests.small_models import checkpoint, config
 from tests.traces import traced_once
 
@@ -51,8 +51,15 @@ TRACED = {
 }
 ENCODERS = {
     "bert-fp32": {},
+    "bert-fp16": HALF,
     "bert-fp16-int4": HALF | {"weights": "int4", "tables": "int8", "tables_on": "host"},
     "bert-tensorrt-bf16": TENSORRT | {"precision": "bf16", "tables": "int4"},
+}
+# RoBERTa counts its positions from the ids, and ESM its mask tokens. The rest of both is BERT's.
+_ESM = {"position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": 4}
+STOCK_ENCODERS = {
+    "roberta": (partial(stock_encoder, "roberta", "SequenceClassification"), HALF),
+    "esm": (partial(stock_encoder, "esm", pad_token_id=1, **_ESM), {"precision": "bf16"}),
 }
 STATELESS = ["non-causal", *ENCODERS]
 # With real engines, for the stand-in of TensorRT.
@@ -88,8 +95,10 @@ def export_all(folder):
     ids = torch.tensor([[1, 2]])
     for name, (make, options) in TRACED.items():
         ed.export_module(make(), ids, folder / name, cache=True, verify=False, **options)
+    example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    for name, (make, options) in STOCK_ENCODERS.items():
+        ed.export_module(make(), example, folder / name, verify=False, **options)
     for name, options in ENCODERS.items():
-        example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         with traced_once("bert"):
             ed.export_module(modern_bert(), example, folder / name, verify=False, **options)
     ed.export_module(traced_module(), ids, folder / "engine-traced", max_length=24, **TENSORRT)

@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("tests", "sm"),
-    [("provider", 80), ("provider", 90), ("provider", 120), ("backends", 86)],
+    [("provider", 80), ("provider", 90), ("provider", 120), ("backends", 86), ("encoders", 90)],
 )
 def test_dry_run(folder, tests, sm):
     file = Path(__file__).with_name(f"dry_{tests}.py")

@@ -1,7 +1,7 @@
 """The one lowering of an Engram layer, for every dialect."""
 
 from collections.abc import Mapping
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engram_deploy.bundle.manifest import StateSpec
 from engram_deploy.exporters.lowering.operators import StandardOperators
+from engram_deploy.exporters.lowering.row_lengths import RowLengths
 from engram_deploy.exporters.lowering.step import StepInputs
 from engram_deploy.exporters.weights import Weight
 from engram_deploy.models.spec import EngramSpec, table_name
@@ -19,7 +20,10 @@ _LEAD_MULTIPLE = 64  # keeps every row of the state on a 256-byte boundary, as T
 
 
 class EngramLowering:
-    """Writes the layers of `spec`. Given a `step`, the fusion remembers earlier calls."""
+    """Writes the layers of `spec`. Given a `step`, the fusion remembers earlier calls.
+
+    Given `lengths`, it sees zeros past the end of each row.
+    """
 
     def __init__(
         self,
@@ -28,9 +32,10 @@ class EngramLowering:
         dim: int,
         tensors: Mapping[str, Tensor],
         step: StepInputs | None = None,
+        lengths: RowLengths | None = None,
     ) -> None:
         self.ops, self.graph, self.spec, self.dim = ops, ops.graph, spec, dim
-        self.tensors, self.step = tensors, step
+        self.tensors, self.step, self.lengths = tensors, step, lengths
         self.channels = spec.branches * dim
         self.lead = spec.lookback + -spec.lookback % _LEAD_MULTIPLE
 
@@ -112,26 +117,17 @@ class EngramLowering:
 
     def _conv(self, layer: int, values: ir.Value, weights: ir.Value) -> ir.Value:
         """The depthwise conv, `[B, T, channels]`."""
-        g, op, spec = self.graph, self.graph.op, self.spec
+        op, spec = self.graph.op, self.spec
         if self.step is None and spec.kernel_size <= _FEW_TAPS:
-            # Tap by tap: a whole row's taps side by side would be an encoder's largest tensor.
-            flat = op.Reshape(values, [0, 0, self.channels])
-            padded = op.Pad(flat, [spec.lookback, spec.lookahead], None, [1])
-            terms = (
-                op.Mul(
-                    op.Slice(padded, [start], op.Add(g.size(flat, 1), start), [1]),
-                    op.Gather(weights, tap),
-                )
-                for tap, start in enumerate(self._spacing.tolist())
-            )
-            return reduce(op.Add, terms)
+            flat = op.Reshape(self._within_rows(values), [0, 0, self.channels])
+            return self.ops.conv(spec, flat, weights)
         weighted = op.Mul(self._taps(layer, values), weights)
         return op.Squeeze(self.ops.sum_rows(weighted, self.spec.kernel_size), [1])
 
     def _taps(self, layer: int, values: ir.Value) -> ir.Value:
         """Each token's taps, oldest first: `[B, 1, T, kernel, channels]`."""
         g, spec = self.graph, self.spec
-        frames = g.op.Reshape(values, [0, 1, -1, self.channels])
+        frames = g.op.Reshape(self._within_rows(values), [0, 1, -1, self.channels])
         if self.step is None or spec.lookahead or not spec.reach:
             padded = g.op.Pad(frames, [0, 0, spec.lookback, 0, 0, 0, spec.lookahead, 0])
             starts = g.op.Unsqueeze(g.arange(g.size(values, 1)), [1])
@@ -147,6 +143,12 @@ class EngramLowering:
         return g.op.GatherND(
             self.step.write(state, frames), self._tap_slots(self.step), batch_dims=2
         )
+
+    def _within_rows(self, values: ir.Value) -> ir.Value:  # [B, T, branches, dim]
+        if not (self.lengths and self.spec.lookahead):
+            return values
+        op = self.graph.op
+        return op.Where(op.Unsqueeze(self.lengths.real, [2, 3]), values, 0.0)
 
     @property
     def _spacing(self) -> np.ndarray:

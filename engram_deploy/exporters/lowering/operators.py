@@ -1,6 +1,7 @@
 """The model's building blocks, in standard ONNX and in ONNX Runtime's fused operators."""
 
 import math
+from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -61,6 +62,21 @@ class StandardOperators:
     def sum_rows(self, x: ir.Value, count: int) -> ir.Value:
         """`[..., count, width]` to `[..., width]`."""
         return self.graph.op.ReduceSum(x, [-2], keepdims=0)
+
+    def conv(self, spec: EngramSpec, x: ir.Value, weights: ir.Value) -> ir.Value:
+        """The depthwise conv of whole `[B, T, channels]` rows, by `[kernel, channels]` weights.
+
+        It goes tap by tap: a whole row's taps side by side would be an encoder's largest tensor.
+        """
+        g, op = self.graph, self.graph.op
+        padded = op.Pad(x, [spec.lookback, spec.lookahead], None, [1])
+        terms = (
+            op.Mul(
+                op.Slice(padded, [start], op.Add(g.size(x, 1), start), [1]), op.Gather(weights, tap)
+            )
+            for tap, start in enumerate(range(0, spec.reach + 1, spec.dilation))
+        )
+        return reduce(op.Add, terms)
 
     def gate(
         self,
@@ -123,3 +139,12 @@ class CudaOperators(FusedOperators):
         ones = self.graph.constant(np.ones((count, 1)), np.float32)
         sums = self.graph.custom("com.microsoft.FusedMatMul", x, ones, transA=1)
         return self.graph.op.Squeeze(sums, [-1])
+
+    def conv(self, spec: EngramSpec, x: ir.Value, weights: ir.Value) -> ir.Value:
+        """A centred conv is a causal one whose results come `lookahead` tokens late."""
+        g, op, late = self.graph, self.graph.op, spec.lookahead
+        padded = op.Pad(x, [0, 0, 0, 0, late, 0]) if late else x
+        kernel = op.Unsqueeze(op.Transpose(weights, perm=[1, 0]), [1])
+        settings = {"dilation": spec.dilation, "channels_last": 1, "_outputs": 2}
+        mixed, _ = g.custom("com.microsoft.CausalConvWithState", padded, kernel, **settings)
+        return op.Slice(mixed, [late], g.size(padded, 1), [1]) if late else mixed

@@ -20,6 +20,7 @@ _NARROW_OPERATORS = {
 _WIDE_OPERATORS = {
     *("RMSNormalization", "LayerNormalization", "SkipSimplifiedLayerNormalization", "EngramGate"),
     *("Softmax", "LogSoftmax", "ReduceSum", "ReduceMean", "ReduceL2", "CumSum", "Pow", "Exp"),
+    "SkipLayerNormalization",
 }
 _NARROW_ROLES = {"matrix", "head", "embedding", "table", "scales"}
 

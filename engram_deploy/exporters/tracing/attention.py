@@ -8,10 +8,11 @@ import onnx_ir as ir
 from engram_deploy.exporters.graph import Graph
 from engram_deploy.exporters.lowering.encoder_attention import Pattern
 from engram_deploy.exporters.tracing.masks import ABSORBS, Mask, MaskReader, UnknownMask
-from engram_deploy.exporters.tracing.rotary import find_rotation
+from engram_deploy.exporters.tracing.rotary import at_all_positions, find_rotation
 from engram_deploy.exporters.tracing.scores import Masking, find_scores, weighs_tokens, weighted_sum
 from engram_deploy.exporters.tracing.values import (
     BATCH,
+    LENGTH,
     PLACEHOLDER_DOMAIN,
     Size,
     made_by,
@@ -24,9 +25,12 @@ PATTERN = "pattern"  # in a placeholder's `meta`
 _SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 
 
-def recognize_attention(graph: Graph) -> int:
-    """Returns how many attention layers keep their plain form, with a full matrix of scores."""
-    recognizer = _Recognizer(graph)
+def recognize_attention(graph: Graph, tabulated: int | None = None) -> int:
+    """Returns how many attention layers keep their plain form, with a full matrix of scores.
+
+    Rotary angles that depend on the position alone are listed for `tabulated` positions.
+    """
+    recognizer = _Recognizer(graph, tabulated)
     for node in [node for node in graph.main if weighs_tokens(node)]:
         recognizer.replace(node)
     graph.tidy()
@@ -34,10 +38,11 @@ def recognize_attention(graph: Graph) -> int:
 
 
 class _Recognizer:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.op = graph, graph.op
+    def __init__(self, graph: Graph, tabulated: int | None) -> None:
+        self.graph, self.op, self._tabulated = graph, graph.op, tabulated
         # Layers share their masks and their angles.
         self._read_mask, self._angles = cache(self._read_mask_once), cache(self._angles_once)
+        self._listed, self._places = cache(self._listed_once), cache(self._places_once)
 
     def replace(self, softmax: ir.Node) -> None:
         if (scores := find_scores(softmax)) is None or scores.softcap or scores.is_reshaped:
@@ -89,7 +94,8 @@ class _Recognizer:
                 sizes(t)[-2:] == (length, size) and sizes(t)[-3:-2] in ((), (1,)) for t in tables
             ):
                 flat = self._tokens_first(inner)
-                angles = (self._angles(table) for table in tables)
+                listed = [self._listed(table) for table in tables]
+                angles = map(self._angles, tables) if None in listed else [*listed, self._places()]
                 rotated = self.op.RotaryEmbedding(flat, *angles, num_heads=heads)
                 rotated.shape = flat.shape
                 return rotated
@@ -105,6 +111,23 @@ class _Recognizer:
         angles = op.Expand(half, op.Concat(rows, [1, 1], axis=0))
         angles.shape = ir.Shape([BATCH, length, size // 2])
         return angles
+
+    def _listed_once(self, table: ir.Value) -> ir.Value | None:
+        """Cosines or sines as `[positions, size / 2]`, which ONNX Runtime works out at load."""
+        if not (
+            self._tabulated and (every := at_all_positions(self.graph, table, self._tabulated))
+        ):
+            return None
+        size = int(sizes(table)[-1] or 0)
+        listed = self.op.Reshape(self.op.Slice(every, [0], [size // 2], [-1]), [-1, size // 2])
+        listed.shape = ir.Shape([self._tabulated, size // 2])
+        return listed
+
+    def _places_once(self) -> ir.Value:
+        g, ids = self.graph, self.graph.main.inputs[0]
+        places = self.op.Expand(g.arange(g.size(ids, 1)), self.op.Shape(ids))
+        places.shape = ir.Shape([BATCH, LENGTH])
+        return places
 
     def _transposed(self, x: ir.Value, order: list[int]) -> ir.Value:
         if node := made_by(x, "Transpose"):

@@ -7,7 +7,9 @@ from engram_deploy.bundle.ports import (
     LOGIT_POSITIONS,
     LOGITS,
     OUTPUT_POSITIONS,
+    ROW_LENGTHS,
     TABLE_ROWS,
+    UNMASKED,
 )
 from engram_deploy.checkpoints.encoders import LiveEncoder
 from engram_deploy.checkpoints.live_layers import LiveLayer
@@ -16,6 +18,7 @@ from engram_deploy.exporters.tracing.example import Example
 from engram_deploy.exporters.tracing.trace import Trace, element_type
 from engram_deploy.models.spec import EngramSpec
 
+_OWN_INPUTS = {OUTPUT_POSITIONS, LOGIT_POSITIONS, TABLE_ROWS, ROW_LENGTHS, UNMASKED}
 _KEEP_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 
 
@@ -27,7 +30,7 @@ def describe(
     defaults: dict[str, int | None],
     options: ExportOptions,
 ) -> Encoder:
-    if taken := sorted({OUTPUT_POSITIONS, LOGIT_POSITIONS, TABLE_ROWS} & example.tensors.keys()):
+    if taken := sorted(_OWN_INPUTS & example.tensors.keys()):
         raise ExportError(
             f"A bundle has its own input named {listing(taken)}. Rename the module's."
         )
@@ -89,9 +92,15 @@ def _head(source: LiveEncoder, encoder: Encoder) -> Head:
     return Head()
 
 
+def have_joint_spec(layers: list[LiveLayer]) -> bool:
+    return (
+        len({(s.pad_id, s.id_map, s.d_mem, s.heads, s.span) for s in (x.spec for x in layers)}) < 2
+    )
+
+
 def joint_spec(layers: list[LiveLayer], user: str) -> EngramSpec:
     """For `user`, which hashes for all layers at once, and reads their rows side by side."""
-    if len({(s.pad_id, s.id_map, s.d_mem, s.heads, s.span) for s in (x.spec for x in layers)}) > 1:
+    if not have_joint_spec(layers):
         raise ExportError(
             f"{user} needs Engram layers with the same heads, span, d_mem and pad_id."
         )

@@ -12,8 +12,8 @@ from engram_deploy.exporters.graph import Graph
 from engram_deploy.exporters.tracing.values import axes_of, only_reader, operands, scalar, sizes
 
 
-def part_joint_products(graph: Graph) -> None:
-    """ONNX Runtime cuts each matrix once, as it loads the graph."""
+def part_joint_products(graph: Graph, most: float = math.inf) -> None:
+    """Into at `most` that many. ONNX Runtime cuts each matrix once, as it loads the graph."""
     for node in [node for node in graph.main if node.op_type == "MatMul"]:
         x, weight = operands(node)
         if not (weight.is_initializer() and len(sizes(weight)) == 2):
@@ -35,6 +35,7 @@ def part_joint_products(graph: Graph) -> None:
             or value.is_graph_output()
             or (*leading, *tail) != sizes(value)
             or None in starts
+            or sum(len(reader.outputs) for reader in readers) > most
         ):
             continue
         for reader, own in zip(readers, starts, strict=True):
@@ -43,6 +44,30 @@ def part_joint_products(graph: Graph) -> None:
                     shape = [size for size in sizes(piece)[axis:] if isinstance(size, int)]
                     first, width = start * math.prod(tail[1:]), math.prod(shape)
                     results.append(_piece(graph, x, weight, bias, first, width, shape))
+
+
+def split_joint_products(graph: Graph) -> None:
+    """On CUDA, one Split takes the place of the Slices that cut a product into equal pieces."""
+    for node in [node for node in graph.main if node.op_type == "Reshape"]:
+        whole, value = operands(node)[0], node.outputs[0]
+        readers = value.consumers()
+        *leading, width = sizes(whole)
+        axis = len(leading)
+        if sizes(value)[:axis] != tuple(leading) or sizes(value)[axis:][:1] != (len(readers),):
+            continue
+        starts = [_starts(reader, value, axis) or [] for reader in readers]
+        are_single = all(sizes(reader.outputs[0])[axis:][:1] == (1,) for reader in readers)
+        if (
+            isinstance(width, int)
+            and are_single
+            and sorted(starts) == [[i] for i in range(len(starts))]
+        ):
+            pieces = graph.split(whole, [width // len(readers)] * len(readers), axis)
+            for reader, (start,) in zip(readers, starts, strict=True):
+                pieces[start].shape = ir.Shape([*leading, width // len(readers)])
+                with graph.replacing(reader) as result:
+                    shape = [0] * axis + list(sizes(reader.outputs[0])[axis:])
+                    result.append(graph.op.Reshape(pieces[start], shape))
 
 
 def _piece(

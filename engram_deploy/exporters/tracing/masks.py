@@ -5,7 +5,7 @@ input. Trying the mask on some inputs would miss one that opens up for a rare to
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,6 +28,9 @@ HIDES = -1e4  # a score this far below the others has a weight of exactly 0
 ABSORBS = -1e9  # a score that is added to this is lost, so a row of them attends evenly
 
 _HOLD_POSITIONS = ir.DataType.INT64, ir.DataType.INT32, FLOAT
+_MOVE_VALUES = {
+    *("Reshape", "Unsqueeze", "Squeeze", "Transpose", "Expand", "Slice", "Gather", "GatherND"),
+}
 
 # What each axis of a value runs over in the scores: batch, head, query or key.
 Roles = str
@@ -172,6 +175,16 @@ class MaskReader:
         if parts.count(None) > list(node.inputs).count(None):
             return None
         return getattr(self._op, node.op_type)(*parts, **node.attributes)
+
+
+def is_uniform(value: ir.Value, filled: Collection[ir.Value]) -> bool:
+    """Whether all its entries are equal, given that those of each input in `filled` are."""
+    if value in filled or scalar(value) is not None:
+        return True
+    if node := made_by(value, *_MOVE_VALUES):
+        return is_uniform(operands(node)[0], filled)
+    node = made_by(value, *ELEMENTWISE)
+    return node is not None and all(is_uniform(x, filled) for x in operands(node))
 
 
 def _aligned(roles: Roles, value: ir.Value) -> Roles:

@@ -32,8 +32,14 @@ _KEEP_TOKENS_APART = {
 }
 
 
-def pick_positions(graph: Graph, picked: Sequence[str], max_length: int) -> None:
-    """Gives the outputs in `picked` only at the positions that two new inputs name."""
+def pick_positions(
+    graph: Graph, picked: Sequence[str], max_length: int, multiple: int = 1, forks: bool = False
+) -> None:
+    """Gives the outputs in `picked` only at the positions that two new inputs name.
+
+    A run of keys has a `multiple` of that many tokens, unless it is the whole row. If it `forks`,
+    a step that asks for every position takes a branch that cuts nothing.
+    """
     wanted = {x: 0.0 for x in graph.main.outputs if x.name in picked}
     if len(graph.main.outputs) > 1:  # the head can then be skipped by itself
         wanted |= {x: _ONLY_LOGITS for x in wanted if x.name == LOGITS}
@@ -50,7 +56,14 @@ def pick_positions(graph: Graph, picked: Sequence[str], max_length: int) -> None
             needs |= {(node, slot): needed for slot, needed in inputs.items()}
             held |= dict.fromkeys(node.outputs, margin)
 
-    cutter = _Cutter(graph, held, max_length)
+    cutter = _Cutter(graph, held, max_length, multiple)
+    if forks and any(PATTERN in node.meta for node, _ in needs):
+        for old, new in _fork(graph, cutter, held).items():
+            for node, slot in [use for use in old.uses() if needs.get(use) == _ONLY_LOGITS]:
+                node.replace_input_with(slot, new)
+            if old in wanted:
+                graph.main.outputs[list(graph.main.outputs).index(old)] = new
+                new.name, old.name, wanted[new] = old.name, f"{old.name}_cut", wanted[old]
     for (node, slot), margin in needs.items():
         node.replace_input_with(slot, cutter.cut(node.inputs[slot], margin))
         if node.op_type == "Reshape":
@@ -66,18 +79,59 @@ def pick_positions(graph: Graph, picked: Sequence[str], max_length: int) -> None
             graph.main.outputs[index] = result
 
 
+def _fork(graph: Graph, cutter: "_Cutter", held: dict[ir.Value, float]) -> dict[ir.Value, ir.Value]:
+    """Writes the nodes that are about to be cut once more, and joins the two ways before the head.
+
+    Returns the joined value for each of their results. A later pass moves each way into its branch.
+    """
+    whole: dict[ir.Value | None, ir.Value] = {}
+    for node in [node for node in graph.main if held.get(node.outputs[0], _ONLY_LOGITS) >= 0]:
+        again = graph.repeat(node, [whole.get(x, x) for x in node.inputs])
+        whole.update(zip(node.outputs, again, strict=True))
+    ends = [
+        x
+        for x, margin in held.items()
+        if margin >= 0
+        and (
+            x.is_graph_output()
+            or any(held.get(y.outputs[0]) == _ONLY_LOGITS for y in x.consumers())
+        )
+    ]
+    ways = {True: [whole[x] for x in ends], False: [cutter.cut(x, 0.0) for x in ends]}
+    joined = graph.choose(cutter.asks_all(), lambda holds: [*map(graph.op.Identity, ways[holds])])
+    for old, new in zip(ends, joined, strict=True):
+        new.shape, held[new] = old.shape, 0.0
+    return dict(zip(ends, joined, strict=True))
+
+
 class _Cutter:
-    def __init__(self, graph: Graph, held: dict[ir.Value, float], max_length: int) -> None:
+    def __init__(
+        self, graph: Graph, held: dict[ir.Value, float], max_length: int, multiple: int
+    ) -> None:
         self._graph, self._held, self._every = graph, held, np.arange(max_length)
+        self._multiple, self._input = multiple, cache(self._input_once)
         self.cut, self.positions = cache(self._cut_once), cache(self._positions_once)
+
+    def asks_all(self) -> ir.Value:
+        g = self._graph
+        length = g.size(g.main.inputs[0], 1)
+        return g.op.Equal(g.op.Min(g.size(self._input(OUTPUT_POSITIONS), 0), length), length)
+
+    def _input_once(self, name: str) -> ir.Value:
+        axis = "wanted" if name == OUTPUT_POSITIONS else "wanted_logits"
+        return self._graph.optional_input(name, self._every, axis)
 
     def _cut_once(self, value: ir.Value, margin: float) -> ir.Value:
         if (held := self._held.get(value, _ALL)) == margin:
             return value
-        op, indices = self._graph.op, self.positions(margin)
-        if held < _ALL:
-            indices = op.Sub(indices, op.Slice(self.positions(held), [0], [1]))
-        return op.Gather(value, indices, axis=sizes(value).index(LENGTH))
+        op, axis = self._graph.op, sizes(value).index(LENGTH)
+        if (held, margin) == (0, _ONLY_LOGITS):
+            indices = op.Slice(self._input(LOGIT_POSITIONS), [0], self._graph.size(value, axis))
+        elif held < _ALL:
+            indices = op.Sub(self.positions(margin), op.Slice(self.positions(held), [0], [1]))
+        else:
+            indices = self.positions(margin)
+        return op.Gather(value, indices, axis=axis)
 
     def _positions_once(self, margin: float) -> ir.Value:
         """A run that would pass an end of the row is moved inwards, so its size is known early."""
@@ -86,13 +140,17 @@ class _Cutter:
         if margin == _ALL:
             return g.arange(length)
         if margin == 0:
-            return op.Slice(g.optional_input(OUTPUT_POSITIONS, self._every, "wanted"), [0], length)
+            return op.Slice(self._input(OUTPUT_POSITIONS), [0], length)
         asked = self.positions(0.0)
         if margin == _ONLY_LOGITS:
-            among = g.optional_input(LOGIT_POSITIONS, self._every, "wanted_logits")
-            return op.Gather(asked, op.Slice(among, [0], g.size(asked, 0)))
-        count = op.Min(op.Add(g.size(asked, 0), 2 * int(margin)), length)
-        first = op.Max(op.Sub(op.Slice(asked, [0], [1]), int(margin)), 0)
+            return op.Gather(asked, op.Slice(self._input(LOGIT_POSITIONS), [0], g.size(asked, 0)))
+        # Each part is rounded up, so that a wider margin's run still holds a narrower one's.
+        unit, count = self._multiple, g.size(asked, 0)
+        side = int(margin) + -int(margin) % unit
+        if unit > 1:
+            count = op.Mul(op.Div(op.Add(count, unit - 1), unit), unit)
+        count = op.Min(op.Add(count, 2 * side), length)
+        first = op.Max(op.Sub(op.Slice(asked, [0], [1]), side), 0)
         return op.Add(op.Min(first, op.Sub(length, count)), g.arange(count))
 
 

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from engram_deploy.exporters.graph import Graph
 from engram_deploy.exporters.tracing.values import (
+    ELEMENTWISE,
+    LENGTH,
     axes_of,
     constant,
     made_by,
@@ -35,6 +38,24 @@ def rotations(value: ir.Value) -> Iterator[tuple[ir.Value, ir.Value, ir.Value]]:
             for swapped, sin in other, other[::-1]:
                 if sizes(x) == sizes(value) and _swaps_halves(swapped, x):
                     yield x, cos, sin
+
+
+def at_all_positions(graph: Graph, value: ir.Value, count: int) -> ir.Value | None:
+    """`value` for a row of `count` tokens, if each token's entries follow from its position."""
+    if value.const_value is not None:
+        return value
+    if [size for size in sizes(value) if not isinstance(size, int)] != [LENGTH]:
+        return None
+    if node := made_by(value, "Range"):
+        start, _, step = node.inputs
+        is_plain = (scalar(start), scalar(step), value.dtype) == (0, 1, ir.DataType.INT64)
+        return graph.op.Range(0, count, 1) if is_plain else None
+    if node := made_by(value, *ELEMENTWISE, "Unsqueeze", "Transpose", "Concat", "MatMul"):
+        inputs = [at_all_positions(graph, x, count) for x in operands(node)]
+        return (
+            None if None in inputs else getattr(graph.op, node.op_type)(*inputs, **node.attributes)
+        )
+    return None
 
 
 def _swaps_halves(value: ir.Value, x: ir.Value) -> bool:

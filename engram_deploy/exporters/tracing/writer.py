@@ -1,25 +1,28 @@
 """Writing a live encoder's bundle: one trace, and from it a graph for each runtime."""
 
 import warnings
-from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
 from engram_deploy.bundle import Bundle
 from engram_deploy.bundle.manifest import (
+    CUDA_GRAPH_FILE,
     GRAPH_FILE,
     Encoder,
     ExportOptions,
 )
+from engram_deploy.bundle.ports import ROW_LENGTHS
 from engram_deploy.checkpoints.encoders import LiveEncoder
 from engram_deploy.checkpoints.widening import in_fp32
 from engram_deploy.exporters.lowering.dialects import dialects
+from engram_deploy.exporters.passes.replay import prepare_replay
 from engram_deploy.exporters.tracing.description import describe
 from engram_deploy.exporters.tracing.encoder import EncoderLowering
 from engram_deploy.exporters.tracing.example import Example
 from engram_deploy.exporters.tracing.trace import trace
 from engram_deploy.exporters.tracing.traced_module import TracedModule, cut_context
+from engram_deploy.parity.padding import padded_length
 from engram_deploy.progress import progress
 
 
@@ -39,7 +42,7 @@ def write_traced(
     encoder = describe(source, example, traced, layers, defaults, module.options)
     module.check_layers(encoder.vocab_size)
     lowerings = {
-        name: EncoderLowering(traced, layers, dialect, module.options, encoder.vocab_size)
+        name: EncoderLowering(traced, layers, dialect, module.options, encoder)
         for name, dialect in dialects(module.options).items()
     }
     for lowering in lowerings.values():
@@ -55,14 +58,34 @@ def write_traced(
     used = {value.name for value in main.graph.main.inputs if value.uses()}
     inputs = tuple(port.model_copy(update={"used": port.name in used}) for port in encoder.inputs)
     matrices = module.matrices(main.stored)
-    encoder = encoder.model_copy(update={"inputs": inputs, "matrices": matrices})
+    told = tuple(
+        name
+        for name, x in lowerings.items()
+        if any(value.name == ROW_LENGTHS for value in x.graph.main.inputs)
+    )
+    encoder = encoder.model_copy(
+        update={"inputs": inputs, "matrices": matrices, "takes_lengths": told}
+    )
     graphs = {name: (x.graph, x.dialect.runtime) for name, x in lowerings.items()}
-    finish = partial(_declare_ports, encoder=encoder)
-    return module.write(folder, encoder, matrices, graphs, source.text, finish)
+    found: dict[str, int] = {}
+
+    def finish(model: ir.Model) -> None:
+        name = next(name for name, x in lowerings.items() if x.graph.model is model)
+        if name == CUDA_GRAPH_FILE:
+            found["replays"] = prepare_replay(lowerings[name].graph)
+        _declare_ports(model, encoder, name)
+
+    bundle = module.write(folder, encoder, matrices, graphs, source.text, finish)
+    with progress("Checking whether rows can be padded"):
+        found["padded_length"] = padded_length(bundle, encoder)
+    manifest = bundle.manifest.model_copy(update={"model": encoder.model_copy(update=found)})
+    bundle = Bundle(bundle.path, manifest)
+    bundle.save_manifest()
+    return bundle
 
 
-def _declare_ports(model: ir.Model, encoder: Encoder) -> None:
-    ports = encoder.ports(GRAPH_FILE)
+def _declare_ports(model: ir.Model, encoder: Encoder, name: str) -> None:
+    ports = encoder.ports(name)
     inputs = {port.name: port for port in ports.inputs}
     for value in list(model.graph.inputs):
         if value.name in inputs:
