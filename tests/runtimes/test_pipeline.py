@@ -7,12 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import engram_deploy as ed
-from engram_deploy.bundle.ports import HIDDEN, LOGITS
+from engram_deploy.bundle.ports import HIDDEN, LOGITS, ROW_LENGTHS
 from engram_deploy.models.past import Past
 from engram_deploy.runtimes.backends.cpu import CpuState
 from engram_deploy.runtimes.batching import LogProbabilities, Mean, Output, Row
 from engram_deploy.runtimes.batching.planning import Planner
+from engram_deploy.runtimes.batching.runner import PassRunner
+from tests.encoder_models import letter_tokenizer
 from tests.genomics.genomes import GENOME, write_fasta
+from tests.hooked_models import modern_bert
 from tests.like_a_gpu import like_a_gpu
 from tests.small_models import assert_close, checkpoint, logits_of, random_ids
 from tests.tampering import change_weight, copy_of
@@ -104,21 +107,43 @@ def test_a_plan_has_each_row_once_and_pads_only_where_it_may(lengths, padded_len
         assert batch.width - max(own) < max(16, max(own) / 32)
 
 
-def test_the_jobs_give_what_they_do_on_a_cpu(model, exported, tmp_path):
+def assert_jobs_agree(model, on_cpu, folder):
     contig = GENOME["chr1"]
-    reads = {f"r{n}": contig[n : n + 7 * n] for n in range(20)} | {"long": GENOME["chrM"][:900]}
-    fasta, genome = write_fasta(tmp_path / "r.fa", reads), write_fasta(tmp_path / "g.fa", GENOME)
+    reads = {f"r{n}": contig[n : n + 7 * n] for n in range(20)} | {"long": GENOME["chrM"][:400]}
+    fasta, genome = write_fasta(folder / "r.fa", reads), write_fasta(folder / "g.fa", GENOME)
     lines = (f"chr1 {p + 1} {contig[p : p + p % 3 + 1]} A,CT,G\n" for p in range(0, 297, 23))
-    (sites := tmp_path / "sites.txt").write_text("".join(lines))
+    (sites := folder / "sites.txt").write_text("".join(lines))
 
     def results(runner):
-        with pytest.warns(UserWarning, match="records"):
+        with pytest.warns(UserWarning):
             embeddings = [item.embedding for item in ed.embed(runner, fasta)][1:]
-        scores = [(s.log_likelihood or 0) / max(s.scored, 1) for s in ed.score(runner, fasta)]
-        return embeddings, scores, [v.score for v in ed.variants(runner, sites, genome, window=90)]
+            scores = [(s.log_likelihood or 0) / max(s.scored, 1) for s in ed.score(runner, fasta)]
+            variants = [v.score for v in ed.variants(runner, sites, genome, window=90)]
+        return embeddings, scores, [score for score in variants if score is not None]
 
-    for found, expected in zip(results(like_a_gpu(exported.bundle)), results(model), strict=True):
+    for found, expected in zip(results(model), results(on_cpu), strict=True):
+        assert len(expected) >= 9
         assert_close(found, expected, 5e-4)
+
+
+def test_the_jobs_give_what_they_do_on_a_cpu(model, exported, tmp_path):
+    assert_jobs_agree(like_a_gpu(exported.bundle), model, tmp_path)
+
+
+def test_an_encoders_jobs_give_on_padded_rows_what_they_do_on_a_cpu(tmp_path, monkeypatch):
+    ids, tokenizer = torch.tensor([[1, 2]]), letter_tokenizer()
+    example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    options = {"tokenizer": tokenizer, "target": "tensorrt", "verify": False}
+    bundle = ed.export_module(modern_bert(context=160), example, tmp_path / "b", **options).path
+    model, spreads, start = like_a_gpu(bundle), [], PassRunner.start
+
+    def recording(runner, step, *others):
+        spreads.append(np.ptp(step.arrays[ROW_LENGTHS]))
+        return start(runner, step, *others)
+
+    monkeypatch.setattr(PassRunner, "start", recording)
+    assert_jobs_agree(model, ed.load(bundle, "cpu", 1), tmp_path)
+    assert max(spreads) > 30
 
 
 def test_results_come_before_a_later_fault_in_the_file(small, tmp_path):

@@ -131,7 +131,6 @@ def test_any_arrivals_cancels_and_shared_prefixes(exported, small, made):
         ({"logits_processor": lambda ids, logits: -logits}, []),
         ({"logit_bias": {2: 1e9, 3: 1e9}, "seed": 1}, []),
     ],
-    ids=str,
 )
 def test_only_settings_that_need_the_host_take_its_path(model, exported, made, options, runs):
     prompts, options = [[1, 2, 3], [4, 5], [4, 5]], options | {"speculate": False}
