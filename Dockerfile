@@ -1,5 +1,5 @@
 # The slim server, for a CPU. docs/serving.md says how to run it.
-FROM python:3.11-slim
+FROM python:3.14-slim
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
 
 WORKDIR /source

@@ -8,6 +8,7 @@ import venv
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,7 +54,7 @@ class Run:
         python, ready = folder / "bin" / "python", folder / "ready"
         if not ready.exists():
             venv.create(folder, with_pip=True)
-            install = [str(python), "-m", "pip", "install", "--quiet", "torch==2.13.0"]
+            install = [str(python), "-m", "pip", "install", "--quiet", f"torch=={version('torch')}"]
             subprocess.run([*install, *requirements], check=True, stdout=sys.stderr)
             ready.touch()
         return python

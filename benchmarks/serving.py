@@ -15,8 +15,8 @@ from benchmarks.prompts import passage
 from benchmarks.run import SMOL, Run
 from benchmarks.servers import COMPLETIONS, EMBEDDINGS, Server, ours
 from engram_deploy.bench.timing import SETTLE_SECONDS, Rate
-from engram_deploy.genomics.batches import Row, run_rows
 from engram_deploy.genomics.embedding import pooled_output
+from engram_deploy.runtimes.batching import Mean, Row
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 _PROMPT_TOKENS, _NEW_TOKENS = 32, 128
@@ -98,8 +98,8 @@ def _embedding(
 
     def directly(texts: list[str]) -> list[np.ndarray]:
         rows = [Row(np.array(ids), range(1, len(ids) - 1)) for ids in map(model.encode, texts)]
-        states = dict(run_rows(model, rows, pooled_output(model, "mean")[0]))
-        return [states[index].mean(0) for index in range(len(rows))]
+        means = dict(model.run_rows(rows, Mean(pooled_output(model, "mean")[0])))
+        return [means[index] for index in range(len(rows))]
 
     def ask(text: str) -> list[float]:
         return list(server.call(EMBEDDINGS, {"input": text})["data"][0]["embedding"])

@@ -3,16 +3,12 @@
 import json
 import sys
 import time
-import typing
 from contextlib import redirect_stdout
 
 import numpy as np
 import torch
 import transformers
-import typing_extensions
-
-typing.override = typing_extensions.override  # the library needs it, and Python 3.11 lacks it
-from engram_peft import EngramConfig, get_engram_model  # noqa: E402
+from engram_peft import EngramConfig, get_engram_model
 
 name, folder = sys.argv[1:3]
 torch.set_num_threads(int(sys.argv[3]))

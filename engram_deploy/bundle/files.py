@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from pydantic import ValidationError
 
@@ -29,7 +29,6 @@ from engram_deploy.errors import BundleError, EngramDeployError, field_problems
 
 MAX_MANIFEST_BYTES = 64 << 20
 _ATTEMPTS = 4
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ class Bundle:
         (self.path / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
 
 
-def read_whole(
+def read_whole[Result](
     path: PathLike, read: Callable[[Bundle], Result], discard: Callable[[Result], None]
 ) -> Result:
     """What `read` makes of one bundle. It starts again if the files are replaced meanwhile."""

@@ -13,7 +13,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from engram_deploy.bundle.digests import Stamp, record_content, stamp_of
 from engram_deploy.bundle.manifest import FileRecord
@@ -22,7 +21,6 @@ from engram_deploy.errors import BundleError
 if sys.platform == "linux":
     import fcntl
 
-Result = TypeVar("Result")
 # One lease serves the steps of this long, since taking one for each costs a small model 7%.
 _LEASE_SECONDS = 0.1
 _WRITER_SECONDS = 0.2  # for a writer that has opened the file to make its first change
@@ -59,7 +57,7 @@ class MappedFile:
         self._leases: weakref.WeakSet[_Lease] = weakref.WeakSet()
         self.close = weakref.finalize(self, self._file.close)
 
-    def read_by(self, action: Callable[[], Result]) -> Result:
+    def read_by[Result](self, action: Callable[[], Result]) -> Result:
         """Runs `action`, and raises BundleError unless all that it read was the original."""
         lease = self._newest()
         try:

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from engram_deploy.errors import CheckpointError, UnsupportedModelError, field_problems
 
 MAX_JSON_BYTES = 64 << 20
-Fields = TypeVar("Fields", bound=BaseModel)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -48,7 +47,9 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def validate(model: type[Fields], fields: Mapping[str, Any], what: str = "config") -> Fields:
+def validate[Fields: BaseModel](
+    model: type[Fields], fields: Mapping[str, Any], what: str = "config"
+) -> Fields:
     try:
         return model.model_validate(fields)
     except ValidationError as error:

@@ -18,7 +18,6 @@ from engram_deploy.cluster.dataset import Answer, Stream
 from engram_deploy.cluster.placement import Share, check_options, place
 from engram_deploy.cluster.source import Source
 from engram_deploy.errors import BackendError, EngramDeployError, InputError
-from engram_deploy.genomics.runners import Kept, Part, Sent
 from engram_deploy.options import BackendName
 from engram_deploy.progress import note, progress
 from engram_deploy.runtimes import Model, load
@@ -65,7 +64,7 @@ class Replicas:
             self._stream: Stream | None = self._open()
             stack.callback(self._close_stream)
             with progress("Loading the model"):
-                self.backend, self.rows_at_once = self._ask(_description)
+                (self.backend,) = self._ask(_backend)
             if backend == "auto":
                 note(f"Backend: {self.backend}")
             self._stack = stack.pop_all()
@@ -76,7 +75,7 @@ class Replicas:
     def check_causal(self) -> None:
         self._ask(_check_causal)
 
-    def map(
+    def map[Kept, Sent, Part](
         self, work: Callable[[Model, Sent], Iterable[Part]], tasks: Iterable[tuple[Kept, Sent]]
     ) -> Iterator[tuple[Kept, Iterable[Part]]]:
         """Like a loop over `tasks`, even in that an error comes after the results before it."""
@@ -180,8 +179,8 @@ def _load(source: Source, backend: BackendName, threads: int | None, share: Shar
     )
 
 
-def _description(model: Model, _: None) -> tuple[str, int]:
-    return model.backend, model.rows_at_once
+def _backend(model: Model, _: None) -> tuple[str]:
+    return (model.backend,)
 
 
 def _check_causal(model: Model, _: None) -> tuple[()]:

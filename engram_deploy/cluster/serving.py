@@ -26,6 +26,7 @@ from engram_deploy.cluster.source import Source
 from engram_deploy.errors import BackendError, EngramDeployError
 from engram_deploy.progress import note, progress
 from engram_deploy.runtimes.backends.base import Limits
+from engram_deploy.runtimes.self_check import warn_if_unverified
 from engram_deploy.server.app import create_app, load_served
 from engram_deploy.server.process import announce
 from engram_deploy.server.settings import ServerSettings, is_loopback
@@ -38,7 +39,8 @@ _POLL_SECONDS = 0.1
 def serve_replicas(settings: ServerSettings, replicas: int, ray_address: str | None) -> None:
     """Returns after SIGTERM or Ctrl-C, once the running requests have finished."""
     check_options(replicas, settings.threads, settings.device)
-    source, _ = Source.find(settings.bundle)
+    source, bundle = Source.find(settings.bundle)
+    warn_if_unverified(bundle)  # no one sees what a replica warns of
     shared = ray_address is not None
     if not shared:
         free_port(settings.host, settings.port)  # now, and not after Ray has started

@@ -1,12 +1,9 @@
 """Gathering a job's input into groups of a bounded size."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 
-def groups(
+def groups[Item](
     items: Iterable[Item], tokens: Callable[[Item], int], most_tokens: int, most_items: int
 ) -> Iterator[list[Item]]:
     """Consecutive items. A group's count times its longest is within bounds, unless it is 1."""

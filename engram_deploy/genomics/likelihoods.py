@@ -66,7 +66,7 @@ def masked_scores(
 
 
 def causal_row(ids: np.ndarray, first: int, forks: bool = False) -> Row:
-    """Scores the ids from `first` on. The logits after a token score the next, so one is not fed."""
+    """Scores the ids from `first` on. Each token's logits score the next, so one is not fed."""
     return Row(ids[:-1], range(first - 1, len(ids) - 1), ids[first:, None], forks)
 
 

@@ -6,19 +6,16 @@ groups are therefore the same, and so is the arithmetic.
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
 from engram_deploy.bundle import Bundle
-from engram_deploy.genomics.batches import Item, groups
+from engram_deploy.genomics.batches import groups
 from engram_deploy.runtimes import Model
 from engram_deploy.runtimes.batching import Output, Row
 from engram_deploy.runtimes.text.codec import Codec
 
-Kept = TypeVar("Kept")
-Sent = TypeVar("Sent")
-Part = TypeVar("Part")
 Results = Iterable[tuple[int, np.ndarray]]  # each with its row's index, in no particular order
 
 # The tokens and the rows of a task, among which rows of like length are looked for.
@@ -36,7 +33,7 @@ class Elsewhere(Protocol):
 
     def check_causal(self) -> None: ...
 
-    def map(
+    def map[Kept, Sent, Part](
         self, work: Callable[[Model, Sent], Iterable[Part]], tasks: Iterable[tuple[Kept, Sent]]
     ) -> Iterator[tuple[Kept, Iterable[Part]]]: ...
 
@@ -44,7 +41,7 @@ class Elsewhere(Protocol):
 Runner = Model | Elsewhere
 
 
-def task_groups(
+def task_groups[Item](
     model: Runner,
     items: Iterable[Item],
     tokens: Callable[[Item], int],
@@ -55,7 +52,7 @@ def task_groups(
     return groups(items, tokens, *sizes)
 
 
-def run_tasks(
+def run_tasks[Kept](
     model: Runner, tasks: Iterable[tuple[Kept, list[Row]]], result: Output
 ) -> Iterator[tuple[Kept, Results]]:
     """For each task in order: what it keeps, and the results of its rows.
@@ -68,7 +65,7 @@ def run_tasks(
     return _one_ahead(started) if model.limits.queues else started
 
 
-def _one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+def _one_ahead[Item](items: Iterator[Item]) -> Iterator[Item]:
     """Makes each item before it yields the one before. An error still comes after that one."""
     current = next(items, None)
     while current is not None:

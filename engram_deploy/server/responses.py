@@ -5,7 +5,6 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import TypeVar
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
@@ -18,7 +17,6 @@ from engram_deploy.server.schemas import GenerationBody
 
 # The second keeps nginx from holding tokens back.
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-Written = TypeVar("Written")
 
 
 def json_response(content: Json) -> Response:
@@ -71,7 +69,7 @@ class Reply:
 
         return StreamingResponse(events(), media_type="text/event-stream", headers=_STREAM_HEADERS)
 
-    async def _written(self, write: Callable[[], Written]) -> Written:
+    async def _written[Written](self, write: Callable[[], Written]) -> Written:
         """A prompt's log-probabilities can take long enough that other streams would stall."""
         return write() if self._body.top_count is None else await asyncio.to_thread(write)
 

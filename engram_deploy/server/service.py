@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -35,9 +34,6 @@ from engram_deploy.server.schemas import (
 from engram_deploy.server.settings import MAX_CHOICES, ServerSettings
 
 _SMALL_BODY = 2048  # bytes, which are read sooner than a thread could be woken for them
-AnyBody = TypeVar("AnyBody", bound=Body)
-AnyGeneration = TypeVar("AnyGeneration", bound=GenerationBody)
-Result = TypeVar("Result")
 
 
 class Service:
@@ -88,7 +84,7 @@ class Service:
         self._broken |= isinstance(error, BundleError)
         return as_api_error(error)
 
-    async def _generate(
+    async def _generate[AnyGeneration: GenerationBody](
         self,
         request: Request,
         kind: type[AnyGeneration],
@@ -122,7 +118,7 @@ class Service:
 
         return write() if len(results) == 1 else await asyncio.to_thread(write)
 
-    async def _read(
+    async def _read[AnyBody: Body, Result](
         self, request: Request, kind: type[AnyBody], read: Callable[[Model, AnyBody], Result]
     ) -> tuple[AnyBody, Result]:
         """Parses and tokenises, which for a large body would hold up every stream."""

@@ -51,7 +51,9 @@ def test_any_rows_and_forks(tmp_path, device, route):
 def test_the_jobs_give_what_they_do_on_a_cpu(tmp_path, device, route, kind):
     pytest.importorskip("pysam")
     if kind == "decoder":
-        model, _ = decoder(tmp_path, device, route, {"alphabet": dict(zip("ACGTN", range(5, 10), strict=True))})
+        model, _ = decoder(
+            tmp_path, device, route, {"alphabet": dict(zip("ACGTN", range(5, 10), strict=True))}
+        )
     else:
         library, options = library_for(device, route), {"tokenizer": letter_tokenizer()}
         module, options = modern_bert(layers=3, context=160), options | ROUTES[route]

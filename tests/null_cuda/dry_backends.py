@@ -404,7 +404,9 @@ def test_the_self_check_finds_a_fault_and_frees_the_gpu(served, first_use, fault
     bundle = served(name=name)
     with pytest.MonkeyPatch.context() as patch:
         fault(patch)
-        with pytest.raises(ed.BackendError, match=f"tensorrt.*self-check.*({part}).*--backend cuda"):
+        with pytest.raises(
+            ed.BackendError, match=f"tensorrt.*self-check.*({part}).*--backend cuda"
+        ):
             ed.load(bundle, "tensorrt")
         ed.load(bundle, "tensorrt", self_check=False).close()
     ed.load(bundle, "tensorrt").close()

@@ -6,9 +6,9 @@ import pytest
 
 import engram_deploy as ed
 from engram_deploy.bundle.ports import HIDDEN
-from engram_deploy.runtimes.batching import LogProbabilities, Mean
 from engram_deploy.runtimes.backends import cuda
 from engram_deploy.runtimes.backends.device import open_device
+from engram_deploy.runtimes.batching import LogProbabilities, Mean
 from tests.conftest import DATA
 from tests.null_cuda.count import acquisitions, decode_step, repeated_generate
 from tests.null_cuda.kinds import DECODERS, ENCODERS, STATELESS, TRACED
@@ -54,7 +54,11 @@ def test_steps_replay_from_any_thread_and_allocate_nothing(gpu, model):
 
 def test_a_repeated_generate_captures_and_allocates_nothing(gpu, model):
     # No kernel writes the logits. The host takes the larger bias, and the device the others.
-    for options in {"logit_bias": {0: 1e6}}, {"logit_bias": {0: 9}}, {"top_k": 1, "logit_bias": {0: 9}}:
+    for options in (
+        {"logit_bias": {0: 1e6}},
+        {"logit_bias": {0: 9}},
+        {"top_k": 1, "logit_bias": {0: 9}},
+    ):
         lines = repeated_generate(gpu, model, **options)
         assert "replay" in lines and not acquisitions(lines)
 
@@ -75,7 +79,9 @@ def test_a_repeated_job_replays_its_steps_and_moves_only_results(gpu, model):
 
 @pytest.mark.parametrize("backend", ["cuda", "auto"])
 @pytest.mark.parametrize("name", ["fp16", "bf16", "bert-fp32"])
-def test_a_gpu_that_computes_nothing_fails_its_self_check(bundles, tmp_path, monkeypatch, name, backend):
+def test_a_gpu_that_computes_nothing_fails_its_self_check(
+    bundles, tmp_path, monkeypatch, name, backend
+):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     source = "those recorded at export" if name == "bf16" else "the CPU's"
     with pytest.raises(ed.BackendError, match=f"cuda backend failed its self-check.*{source}"):
@@ -101,7 +107,9 @@ def test_launches_in_a_decode_step(gpu, bundles, name, most):
         assert sum("kernel_mha" in line for line in step) == 8
 
 
-@pytest.mark.parametrize("options", [{}, {"top_k": 50, "top_p": 0.9, "logprobs": True}, {"repetition_penalty": 1.1}])
+@pytest.mark.parametrize(
+    "options", [{}, {"top_k": 50, "top_p": 0.9, "logprobs": True}, {"repetition_penalty": 1.1}]
+)
 def test_a_token_costs_a_few_pinned_bytes_whatever_the_vocabulary(gpu, bundles, options):
     with ed.load(bundles / "smollm2", "cuda", self_check=False) as model:
         gpu.log()

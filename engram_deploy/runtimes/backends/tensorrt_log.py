@@ -7,12 +7,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from engram_deploy.errors import BackendError
 from engram_deploy.runtimes.backends.device import out_of_memory
 
-Result = TypeVar("Result")
 _NOT_KERNELS = ("signal", "wait", "shape_call")
 
 
@@ -35,14 +34,14 @@ class Log:
     def clear(self) -> None:
         self.problems, self.kernels = [], []
 
-    def start(self, constructor: Callable[[Any], Result], what: str) -> Result:
+    def start[Result](self, constructor: Callable[[Any], Result], what: str) -> Result:
         """A builder or a runtime. The bindings raise TypeError where TensorRT gives them none."""
         started = None
         with suppress(TypeError):
             started = constructor(self.logger)
         return self.check(started, f"start its {what}")
 
-    def check(self, result: Result | None, action: str) -> Result:
+    def check[Result](self, result: Result | None, action: str) -> Result:
         if result is not None and result is not False:
             return result
         reasons = " ".join(self.problems[-5:]) or "It logged no reason."

@@ -48,7 +48,7 @@ def encoder_step(
     wanted: Collection[str],
     asked: range,
 ) -> Step:
-    """Given `lengths`, the rows are padded on the right, and `inputs` are left to their defaults."""
+    """Given `lengths`, the rows are padded on the right, and `inputs` keep their defaults."""
     (first, *others), (rows, length) = encoder.inputs, ids.shape
     # An output that is not wanted is computed at a single position.
     picked = [name for name in wanted if name in encoder.picked]
