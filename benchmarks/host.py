@@ -129,7 +129,7 @@ def _commit(name: str) -> str | None:
 
 def _unpacked(commit: str, tree: Path) -> Path:
     tree.mkdir(parents=True, exist_ok=True)
-    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", commit, "engram_deploy"], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=tree, check=True)
     return tree
 
@@ -138,7 +138,8 @@ def _worker(run: Run, tree: Path, folder: Path, reuse: bool) -> Worker:
     """The loader reads its path only when a process starts, so another one builds the stubs."""
     folder.mkdir(parents=True, exist_ok=True)
     arguments, exported = (Path(sys.executable), "host.py", folder), folder / "exported"
-    with Worker(*arguments, cwd=tree, env=os.environ | {"PYTHONPATH": str(tree)}) as builder:
+    path = {"PYTHONPATH": os.pathsep.join([str(tree), str(ROOT)])}  # the stubs are this checkout's
+    with Worker(*arguments, cwd=tree, env=os.environ | path) as builder:
         if not (reuse and exported.exists()):
             exported.unlink(missing_ok=True)
             builder.ask(call="export", checkpoint=str(checkpoint("dna-letters", run.work)))

@@ -1,4 +1,4 @@
-"""Runs jobs over the dry run's CUDA, with the package and the stubs of the tree on the path.
+"""Runs jobs over the dry run's CUDA, with the package of the first tree on the path.
 
 Its argument is that tree's folder of bundles. It must work in earlier trees too, so it calls only
 the package's public names. A request either prepares the folder, or names a job to time.

@@ -16,6 +16,7 @@ from torch._utils import IMPORT_MAPPING, NAME_MAPPING
 from engram_deploy.errors import CheckpointError
 
 MAX_PICKLE_BYTES = 256 << 20  # of the file's structure, apart from its tensors
+LEGACY_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # the pickled number that starts an old file
 _MAX_CLASSES = 1024
 _SYSTEM_MODULES = ("os", "posix", "nt", "sys")  # no checkpoint needs them, and PyTorch refuses them
 _LOADING = threading.Lock()  # PyTorch keeps one list of allowed classes for the whole process
@@ -51,6 +52,13 @@ class _InertList(Inert):
 
 def load_inert(path: Path) -> Any:
     """The file's content, with an `Inert` for each object that PyTorch would refuse."""
+    with path.open("rb") as file:
+        if LEGACY_MAGIC in file.read(32):
+            raise CheckpointError(
+                f"{path} is in the format that torch.save wrote before PyTorch 1.6, which PyTorch "
+                "no longer reads safely. Where you trust the file, save it again: "
+                "`torch.save(torch.load(path, weights_only=False), path)`."
+            )
     try:
         try:
             return _load(path, {})
@@ -90,13 +98,10 @@ def _load(path: Path, classes: dict[str, type[Inert]]) -> Any:
         torch.serialization.safe_globals(allowed),
         warnings.catch_warnings(action="ignore"),
     ):
-        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return torch.load(path, "cpu", weights_only=True, mmap=True)
 
 
 def _pickled_classes(path: Path) -> dict[str, type[Inert]]:
-    if not zipfile.is_zipfile(path):
-        with path.open("rb") as file:  # the old format starts with three small pickles
-            return [_scan(file) for _ in range(4)][-1]
     with zipfile.ZipFile(path) as archive:
         member = next(m for m in archive.infolist() if m.filename.endswith("/data.pkl"))
         if member.file_size > MAX_PICKLE_BYTES:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from engram_deploy.checkpoints.configs import read_json
 from engram_deploy.checkpoints.inner_config import inner_config
-from engram_deploy.checkpoints.pickles import Inert, load_inert, pickled_object_error
+from engram_deploy.checkpoints.pickles import LEGACY_MAGIC, Inert, load_inert, pickled_object_error
 from engram_deploy.errors import CheckpointError, listing
 
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
@@ -44,7 +44,6 @@ _TRAINER_FILES = re.compile(
     r"(optim|optimizer|(lr_)?scheduler|scaler|rng_state|training_args|.*optim_states)([-_.].*)?\.\w+"
 )
 _TORCH_ZIP = re.compile(rb"PK\x03\x04.*/data\.pkl", re.S)
-_TORCH_LEGACY = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # torch's magic number, pickled
 
 
 @dataclass
@@ -85,7 +84,7 @@ def _only(names: list[str], place: object) -> str | None:
 def _kind(path: Path) -> str | None:
     with path.open("rb") as file:
         start = file.read(512)
-    if _TORCH_ZIP.match(start) or _TORCH_LEGACY in start[:32]:
+    if _TORCH_ZIP.match(start) or LEGACY_MAGIC in start[:32]:
         return "torch"
     return "safetensors" if start[5:10] == b'\0\0\0{"' else None
 

@@ -59,7 +59,7 @@ def load(
         bundle: A folder, or a Hugging Face id as "owner/name" or "owner/name@revision".
         backend: "cpu", "cuda" or "tensorrt". "auto" takes the first that works of TensorRT, CUDA
             and the CPU.
-        threads: The number of CPU threads. It defaults to one for each physical core.
+        threads: The number of CPU threads. It defaults to one for each usable physical core.
         device: The index of the GPU.
         max_batch: How many requests generate at once, up to 1,024. It defaults to 32, or to a
             TensorRT engine's limit if that is lower.
@@ -140,8 +140,8 @@ class Model:
     model. `generate`, `stream`, `submit`, `submit_all` and `batch` need a causal decoder, and raise
     `InputError` for any other model. A closed model raises `InputError` if it is run.
 
-    For this package's use: `graph_name`, `ports`, `tails`, `identity`, `limits`, `speculates`,
-    `rows_at_once`, `codec`.
+    For this package's use: `graph_name`, `ports`, `tails`, `identity`, `limits`, `codec`.
+    For this package's use: `speculates`, `rows_at_once`.
 
     Attributes:
         bundle: A description of the bundle, with its `path`, `size` and `manifest`.

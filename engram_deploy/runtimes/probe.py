@@ -33,7 +33,8 @@ def probe(model: "Model") -> dict[str, np.ndarray]:
         parts = [_calls(model, described)]
         takes_ids_alone = all(port.default is not None for port in described.inputs[1:])
     else:
-        parts, takes_ids_alone = [_steps(model)] * (described.decodes and _length(model) >= 8), True
+        parts = [_steps(model)] if described.decodes and _length(model) >= 8 else []
+        takes_ids_alone = True
     try:
         for name, values in (x for own in parts + [_passes(model)] * takes_ids_alone for x in own):
             flat = values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
@@ -61,7 +62,8 @@ def _steps(model: "Model") -> Parts:
         rows = range(first, min(first + model.rows_at_once, _ROWS))
         for name, logits in _steps_of(model, rows):
             entries += [(row, name, own) for row, own in zip(rows, logits, strict=True)]
-    return ((name, own[None]) for _, name, own in sorted(entries, key=lambda entry: entry[0]))
+    for _, name, own in sorted(entries, key=lambda entry: entry[0]):
+        yield name, own[None]
 
 
 def _steps_of(model: "Model", rows: range) -> Iterator[tuple[str, np.ndarray]]:

@@ -205,9 +205,9 @@ for folder in root.iterdir():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
 def test_a_kill_at_any_moment_leaves_a_whole_bundle(two, tmp_path):
-    bundles = [shutil.copytree(two[0][0], tmp_path / f"{step}/bundle") for step in range(24)]
+    bundles = [shutil.copytree(two[0][0], tmp_path / f"{step}/bundle") for step in range(40)]
     command = [sys.executable, "-c", KILLED, two[1][0], tmp_path]
-    assert "23 0" in subprocess.run(command, capture_output=True, text=True).stdout  # it finished
+    assert "39 0" in subprocess.run(command, capture_output=True, text=True).stdout  # it finished
     found = [which(two, ed.load(bundle, "cpu", threads=1)) for bundle in bundles]
     assert found == sorted(found) and set(found) == {0, 1}
     for bundle in bundles:

@@ -54,7 +54,7 @@ def test_as_windows_saves_it(small, tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"dim": 32,\n}', "line 2"),
+        ('{"dim": 32,\n}', "comma.*line 1"),
         ('{"engram": {"seed": 1, "seed": 2}}', "'seed' is given twice"),
         ("[]", "JSON object"),
         ("", "not valid JSON"),

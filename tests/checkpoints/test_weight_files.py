@@ -51,9 +51,12 @@ def test_torch_files(folder, state, assert_same, key, name):
     assert_same(folder)
 
 
-def test_the_format_before_zip(folder, state, assert_same):
-    torch.save(state, folder / "old.pt", _use_new_zipfile_serialization=False)
-    assert_same(folder / "old.pt")
+def test_the_format_before_zip_is_refused_with_a_step_that_works(folder, state, assert_same):
+    torch.save(state, path := folder / "old.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(ed.CheckpointError, match=r"before PyTorch 1\.6.*save it again"):
+        read_checkpoint(path)
+    torch.save(torch.load(path, weights_only=False), path)
+    assert_same(path)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +173,6 @@ def with_numpy(fields):
     return fields | {"rope_theta": np.float64(1e4), "engram": fields["engram"] | engram}
 
 
-@pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize(
     "extras",
     [
@@ -182,7 +184,7 @@ def with_numpy(fields):
     ],
     ids=range(5),
 )
-def test_objects_beside_the_weights_are_read_as_data(tmp_path, state, extras, zipped):
+def test_objects_beside_the_weights_are_read_as_data(tmp_path, state, extras):
     seeded = config({"seed": 3})
     others = {
         "types": [int, str, dict],
@@ -191,7 +193,7 @@ def test_objects_beside_the_weights_are_read_as_data(tmp_path, state, extras, zi
         "counts": collections.defaultdict(list, a=Items([1, 2])),
     }
     saved = {"model": state, **others, **extras(dict(seeded))}
-    torch.save(saved, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
+    torch.save(saved, tmp_path / "m.pt")
     allowed = torch.serialization.get_safe_globals()
     assert read_checkpoint(tmp_path).spec == spec_from_config(seeded)
     assert set(torch.serialization.get_safe_globals()) == set(allowed)

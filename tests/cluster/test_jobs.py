@@ -26,10 +26,10 @@ from tests.server.servers import wait_until
 
 
 def test_a_job_on_a_private_ray_survives_a_killed_worker(cli, tmp_path):
-    records = {f"r{i}": GENOME["chrM"][i : i + 100] for i in range(320)}
+    records = {f"r{i}": GENOME["chrM"][i : i + 100] for i in range(900)}
     fasta = write_fasta(tmp_path / "r.fa", records | {"long": "N".join([GENOME["chrM"]] * 2)})
     local = cli("score", DECODER, fasta, "--threads", 1, "--bedgraph", tmp_path / "local")
-    text, cut = fasta.read_text(), fasta.read_text().index(">r180")
+    text, cut = fasta.read_text(), fasta.read_text().index(">r600")
     # Ray's workers would import this, and anyone may have put it in the current folder.
     (tmp_path / "onnxruntime.py").write_text("raise SystemExit")
     command = [sys.executable, "-uPm", "engram_deploy", "score", DECODER, "-", "--replicas", "2"]

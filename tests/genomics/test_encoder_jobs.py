@@ -153,7 +153,7 @@ def test_embed_writes_npz_and_parquet_and_averages_long_records(cli, masked, tmp
 def test_memory_does_not_grow_with_the_records(classifier, tmp_path, monkeypatch):
     monkeypatch.setattr("engram_deploy.genomics.windows.MAX_REMEMBERED_NAMES", 10)
     peaks = []
-    for count in 1400, 2800:
+    for count in 2800, 5600:
         path = write_fasta(
             tmp_path / "r.fa", {f"r{i}": GENOME["chr1"][:ROOM] for i in range(count)}
         )

@@ -143,7 +143,7 @@ def test_names_stay_text(run):
 
 def test_memory_does_not_grow_with_a_record(small, tmp_path):
     model, peaks = ed.load(small.bundle, "cpu", threads=1), []
-    for size in 5_000, 50_000:
+    for size in 20_000, 80_000:
         (tmp_path / "long.fa").write_text(">long\n" + "ACGT" * size)
         tracemalloc.start()
         assert next(ed.score(model, tmp_path / "long.fa", window=256)).length == 4 * size

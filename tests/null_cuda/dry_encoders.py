@@ -17,7 +17,7 @@ WORK = ("kernel", "copy", "memset")
 
 
 def one_pass(gpu, model, width, padded, positions=None):
-    """The log from the runtime's upload to the last launch, once the libraries have set up."""
+    """The log from the start of a replayed pass to its last launch."""
     ids = random_ids(4, width)
     for _ in range(3):
         gpu.log()
@@ -26,7 +26,7 @@ def one_pass(gpu, model, width, padded, positions=None):
         else:
             model.outputs_at(positions, ids, attention_mask=ids > 1)
     lines = gpu.log()
-    first = next(index for index, line in enumerate(lines) if line.startswith("upload"))
+    first = lines.index("replay")
     last = max(index for index, line in enumerate(lines) if line.startswith("kernel"))
     return lines[first + 1 : last + 1]
 

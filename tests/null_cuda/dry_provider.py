@@ -66,6 +66,8 @@ def test_a_repeated_generate_captures_and_allocates_nothing(gpu, model):
 def test_a_repeated_job_replays_its_steps_and_moves_only_results(gpu, model):
     rows = rows_of([(0, [n]) for n in range(20, 300, 7)] + [(100, [9, 20, 8])])
     rows = [row._replace(ids=row.ids % 4, targets=row.targets[:, :1] % 4) for row in rows]
+    if model.max_length < 300:  # the released bundles are tiny
+        rows = [rows[0]] * 9
     for result in [LogProbabilities(), Mean(HIDDEN)][: 1 + ("pool" in model.tails)]:
         for _ in range(2):
             gpu.log()

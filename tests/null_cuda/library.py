@@ -20,19 +20,25 @@ def provider_library():
 
 
 def build(folder):
-    """Each CUDA function of the provider or the driver that we do not define fails if called."""
+    """Each CUDA function that we do not define fails if called.
+
+    A CUDA build of PyTorch, which the tests import, links to many that the provider does not.
+    """
 
     def run(*command):
         return subprocess.check_output(command, cwd=folder, text=True)
 
-    headers = distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/include")
+    nvidia = distribution("nvidia-cuda-runtime").locate_file("nvidia")
+    headers = nvidia / "cu13/include"
     source = Path(__file__).with_name("null_cuda.cpp")
     run("c++", "-std=gnu++17", "-fPIC", "-c", source, f"-I{headers}", "-o", "known.o")
     known, by_version = set(run("nm", "--defined-only", "known.o").split()), defaultdict(list)
-    for symbol in run("nm", "--dynamic", "--undefined-only", provider_library()).split():
-        name, _, version = symbol.partition("@")
-        if name.startswith(("cu", "__cuda")):
-            by_version[version].append(name)
+    symbols = run("nm", "--dynamic", "--undefined-only", provider_library()).split()
+    symbols = [symbol for symbol in symbols if symbol.startswith(("cu", "__cuda"))]
+    for real in (path for name in _LIBRARIES for path in nvidia.glob(f"*/lib/lib{name}")):
+        symbols += re.findall(r" T (\w+@@\S+)", run("nm", "--dynamic", "--defined-only", real))
+    for name, _, version in {symbol.replace("@@", "@").partition("@") for symbol in symbols}:
+        by_version[version].append(name)
     wanted = {name for names in by_version.values() for name in names}
     wanted |= set(
         re.findall(r"CUresult\s+CUDAAPI\s+(cu[A-Za-z0-9]+)\(", (headers / "cuda.h").read_text())
@@ -56,10 +62,25 @@ def environment(folder, sm):
     return os.environ | {"LD_LIBRARY_PATH": str(folder), "NULL_CUDA_SM": str(sm)}
 
 
+def _hide_cudnn():
+    """The provider would start the one that comes with PyTorch, which needs a real GPU."""
+    import onnxruntime as ort
+
+    class Session(ort.InferenceSession):
+        def __init__(self, graph, options=None, providers=(), **others):
+            for provider, settings in (entry for entry in providers if isinstance(entry, tuple)):
+                if provider == "CUDAExecutionProvider":
+                    settings["enable_cudnn"] = 0
+            super().__init__(graph, options, providers, **others)
+
+    ort.InferenceSession, os.environ["ORT_ENABLE_CUDNN_FLASH_ATTENTION"] = Session, "0"
+
+
 class NullCuda:
     def __init__(self):
         # Loaded first, or ONNX Runtime would find the real runtime that comes with the headers.
         self._library, *_ = (ctypes.CDLL(f"lib{name}") for name in _LIBRARIES)
+        _hide_cudnn()
         self._library.null_take_log.restype = ctypes.c_char_p
         for name in "null_exchange", "null_live_bytes", "null_live_objects":
             getattr(self._library, name).restype = ctypes.c_long

@@ -10,7 +10,8 @@ from tests.small_models import checkpoint, random_ids
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory counts")
 HOLD = """
-import sys, engram_deploy as ed
+import sys, warnings, engram_deploy as ed
+warnings.filterwarnings("ignore", "This bundle has never been verified")
 model = ed.load(sys.argv[1], "cpu", 1, share_weights=sys.argv[2] == "True")
 print(model.generate([[1, 2]], 8), flush=True)
 sys.stdin.read()
@@ -56,7 +57,8 @@ def test_a_killed_process_leaves_its_copy_only_until_the_next_load(small, export
     [{}, {"precision": "fp16"}, {"weights": "int8"}, {"weights": "int4", "tables": "int4"}],
 )
 @pytest.mark.parametrize("hidden_dim", [256, 267])  # odd sizes leave a saved matrix unaligned
-def test_results_have_the_same_bits(tmp_path, copies, options, hidden_dim, recwarn):
+@pytest.mark.filterwarnings("error:.*its own copy of the weights")
+def test_results_have_the_same_bits(tmp_path, copies, options, hidden_dim):
     checkpoint(tmp_path / "source", dim=96, hidden_dim=hidden_dim, vocab_size=391)
     ed.export(tmp_path / "source", tmp_path / "b", verify=False, **options)
     ids = random_ids(2, 20, vocab=391)
@@ -64,7 +66,7 @@ def test_results_have_the_same_bits(tmp_path, copies, options, hidden_dim, recwa
         np.testing.assert_array_equal(
             shared.logits(ids), ed.load(tmp_path / "b", "cpu").logits(ids)
         )
-        assert len(copies()) == 1 and not recwarn
+        assert len(copies()) == 1
 
 
 def test_with_no_cache_folder_it_says_so_and_still_runs(small, tmp_path, copies):

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import engram_deploy as ed
-from engram_deploy.server import batcher
 from tests.encoder_models import ids_of, save_bert
 from tests.server.servers import NAME, serving, wait_until
 from tests.small_models import assert_close
@@ -82,7 +81,7 @@ def test_a_token_classifier_labels_each_token(tmp_path):
 
 
 def test_requests_share_batches_take_turns_and_fail_alone(classifier, monkeypatch):
-    served, rounds, opened, run_rows = classifier[0], [], threading.Event(), batcher.run_rows
+    served, rounds, opened, run_rows = classifier[0], [], threading.Event(), ed.Model.run_rows
 
     def recording(model, rows, output):
         rounds.append([len(row.ids) for row in rows])
@@ -93,7 +92,7 @@ def test_requests_share_batches_take_turns_and_fail_alone(classifier, monkeypatc
 
     inputs = ["A", ["ACGT" * 20] * 60, "CC", "GG", "G" * 9, "TTT"]
     expected = [embeddings(served, texts) for texts in inputs]
-    monkeypatch.setattr(batcher, "run_rows", recording)
+    monkeypatch.setattr(ed.Model, "run_rows", recording)
     clients = []
     for texts in inputs:
         clients.append(served.start("/v1/embeddings", {"input": texts}))

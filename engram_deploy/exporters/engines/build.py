@@ -122,14 +122,15 @@ def build_engine(
         )
         sizes = profiles(manifest, max_batch, max_chunk)
         with deferring_signals() as interrupted, gpu.current() if gpu else nullcontext():
-            compiled = compile_engine(trt, opened.graph(), sizes, cache, turing, interrupted)
             tail_sizes = [tail_profile(max_batch, max_chunk)]
             tails = {
                 name: compile_engine(
                     trt, opened.path / TAIL_FILES[name], tail_sizes, b"", turing, interrupted
                 )
                 for name in manifest.tails
+                if not (turing and name == "pool")  # Turing has no fp32 product, so the host pools
             }
+            compiled = compile_engine(trt, opened.graph(), sizes, cache, turing, interrupted)
         with deferring_signals():  # an engine must not be left beside the record of another
             _replace(opened, path, compiled.engine)
             for name, tail in tails.items():

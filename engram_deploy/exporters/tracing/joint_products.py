@@ -51,7 +51,7 @@ def split_joint_products(graph: Graph) -> None:
     for node in [node for node in graph.main if node.op_type == "Reshape"]:
         whole, value = operands(node)[0], node.outputs[0]
         readers = value.consumers()
-        *leading, width = sizes(whole)
+        *leading, width = sizes(whole) or [None]  # a scalar has no axis to cut
         axis = len(leading)
         if sizes(value)[:axis] != tuple(leading) or sizes(value)[axis:][:1] != (len(readers),):
             continue

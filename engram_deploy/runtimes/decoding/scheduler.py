@@ -178,7 +178,8 @@ class Scheduler:
         if guessing := any(drafts):
             tokens = list(map(operator.add, tokens, drafts))
         self._grow(tokens)
-        runs = self._runs if all(tokens) and not (guessing or self._prefilling) else None
+        admitting = self._prefilling and self._waiting
+        runs = self._runs if all(tokens) and not (guessing or admitting) else None
         if runs and runs.suit(running):
             self._speculator.took(runs.make(self._pool.cache, running, tokens))
         elif any(tokens):
