@@ -56,8 +56,8 @@ def test_a_repeated_generate_captures_and_allocates_nothing(gpu, model):
     # No kernel writes the logits. The host takes the larger bias, and the device the others.
     for options in (
         {"logit_bias": {0: 1e6}},
-        {"logit_bias": {0: 9}},
-        {"top_k": 1, "logit_bias": {0: 9}},
+        {"logit_bias": {0: 9}, "speculate": False},  # which guesses pay is found by timing
+        {"logit_bias": {0: 9}, "speculate": False, "top_k": 1},
     ):
         lines = repeated_generate(gpu, model, **options)
         assert "replay" in lines and not acquisitions(lines)

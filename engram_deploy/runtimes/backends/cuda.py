@@ -89,6 +89,8 @@ def open_cuda_session(graph: Path, device: Device, threads: int | None) -> ort.I
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     # With this, a quantised matrix is multiplied as it is stored, by any number of rows.
     options.add_session_config_entry("ep.cuda.fpa_intb_gemm", "1")
+    # Or a large int8 step would run one way at first, and then find no kernel as it is captured.
+    options.add_session_config_entry("ep.cuda.fpa_intb_dequant_gemm_min_m", "0")
     # It would turn the graph's Slices back into the Splits that cost more launches.
     options.add_session_config_entry(
         "optimization.disable_specified_optimizers", "GatherSliceToSplitFusion"
