@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from engram_deploy.parity import Report, verify
     from engram_deploy.runtimes import Batch, Model, Piece, Request, Result, load
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 
 # ONNX Runtime uploads usage events unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -342,7 +342,7 @@ def test_a_run_of_steps_has_one_copy_each_way_and_one_wait(served, gpu):
         for _ in range(2):
             gpu.log()
             found = model.generate(prompts, 33, **options)
-    counts = Counter(line.split()[0] for line in gpu.log())
+        counts = Counter(line.split()[0] for line in gpu.log())
     assert found == ed.load(bundle, "cpu").generate(prompts, 33, **options)
     assert counts["upload"] == counts["download"] == counts["wait"] <= 4 and counts["replay"] >= 32
 
