@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 from safetensors.torch import save_file
 
 import engram_deploy as ed
+from engram_deploy.bundle.hub import LONGEST_WAIT
 from engram_deploy.cli import main
 from tests.small_models import checkpoint, named_weight
 
@@ -91,7 +92,9 @@ def exported(tmp_path_factory, target):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     """Keeps the markers of built engines out of the user's own cache."""
-    import huggingface_hub.constants  # noqa: F401  (fixes the hub's cache before the change)
+    from huggingface_hub import constants  # this fixes the hub's cache before the change
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))

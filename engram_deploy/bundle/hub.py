@@ -15,6 +15,8 @@ from engram_deploy.errors import BundleError, EngramDeployError, pip_install
 from engram_deploy.progress import note
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# In seconds. A machine behind a mirror may ask for years, which overflows the hub's HTTP client.
+LONGEST_WAIT = 86_400
 
 
 def locate_bundle(bundle: PathLike) -> Path:
@@ -93,12 +95,13 @@ def download(
 ) -> Path:
     """Returns `folder` or, without one, that of the snapshot, whose name is its commit."""
     try:
-        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub import constants, errors, snapshot_download
     except ImportError:
         raise failure(
             f"{repo_id} does not exist as a local path. To download it from Hugging Face, run "
             f"`{pip_install('hub')}`."
         ) from None
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT)
     try:
         wanted = list(patterns)
         return Path(

@@ -18,7 +18,14 @@ def test_every_released_format_still_opens(version):
 
 
 @pytest.mark.parametrize(
-    "name", ["format-1-tensorrt", "format-1-traced", "format-4-encoder", "format-5-traced", "format-7-encoder"]
+    "name",
+    [
+        "format-1-tensorrt",
+        "format-1-traced",
+        "format-4-encoder",
+        "format-5-traced",
+        "format-7-encoder",
+    ],
 )
 def test_every_released_kind_still_opens(name):
     bundle = DATA / "bundles" / name

@@ -88,6 +88,11 @@ def test_a_revision_brings_only_the_weights_that_are_used(cli, hub):
     assert not [path for path in hub.requests if "consolidated" in path or ".bin" in path]
 
 
+def test_a_timeout_of_years_still_downloads(hub, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 2**31)
+    assert read_checkpoint("owner/model").spec.n_layers == 2
+
+
 def test_an_unsupported_model_is_refused_before_its_weights_come(hub):
     hub.files[COMMITS["main"]]["config.json"] = b'{"model_type": "gemma"}'
     with pytest.raises(ed.CheckpointError, match="gemma"):
