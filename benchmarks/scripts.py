@@ -126,7 +126,7 @@ def batched(
             ids, left = pad_sequence(left[:count], batch_first=True), left[count:]
             yield step(model, F.pad(ids, (0, padding)))
 
-    return torch.cat(list(results())).cpu()[np.argsort(order)]
+    return torch.cat(list(results())).cpu()[torch.from_numpy(np.argsort(order))]
 
 
 def score(model: Any, fasta: File, batches: Batches = batched) -> Tensor:

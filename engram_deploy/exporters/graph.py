@@ -136,7 +136,7 @@ class Graph:
         twin.meta.update(node.meta)
         for new, old in zip(twin.outputs, node.outputs, strict=True):
             new.name, new.shape = f"{old.name}_again", old.shape
-            new.type = old.dtype and ir.TensorType(old.dtype)
+            new.type = None if old.dtype is None else ir.TensorType(old.dtype)
         graph.append(twin)
         return twin.outputs
 

@@ -171,7 +171,8 @@ class EncoderCheck(LiveCheck):
             alike = [ids[:length] for ids in rows if min(len(ids), extent.length) == length]
             for start in range(0, len(alike), extent.rows):
                 ids = np.array(alike[start : start + extent.rows])
-                masked = rng.random(ids.shape) < _MASKED_SHARE * (mask_id is not None)
+                share = _MASKED_SHARE * (mask_id is not None)
+                masked = np.asarray(rng.random(ids.shape) < share)
                 masked[:, length // 2] = mask_id is not None
                 ids[masked] = mask_id or 0
                 label = f"{name}, part {len(cases) + 1}" if cases else name
