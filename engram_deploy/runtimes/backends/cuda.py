@@ -46,11 +46,11 @@ class CudaBackend:
         # Attention that is not fused holds each token's scores against its whole row.
         tokens = self.limits.step_tokens if self.ports.has(CACHE_WINDOW) else device.pass_tokens
         self.limits = replace(self.limits, pass_tokens=tokens, pass_chunk=tokens)
-        graphs = {None: graph} | {name: bundle.path / TAIL_FILES[name] for name in self.tails}
-        self._sessions = {
-            name: open_cuda_session(path, device, threads if name is None else 1)
-            for name, path in graphs.items()
+        self._sessions: dict[TailName | None, ort.InferenceSession] = {
+            name: open_cuda_session(bundle.path / TAIL_FILES[name], device, 1, cudnn=False)
+            for name in self.tails
         }
+        self._sessions[None] = open_cuda_session(graph, device, threads)
         self._options = ort.RunOptions()
         # A run only enqueues its kernels, so that we can capture it. ONNX Runtime's own graphs
         # belong to one thread, refuse an If, and are never freed.
@@ -77,7 +77,10 @@ class CudaBackend:
         return partial(run_bound, session, binding, self._options)
 
 
-def open_cuda_session(graph: Path, device: Device, threads: int | None) -> ort.InferenceSession:
+def open_cuda_session(
+    graph: Path, device: Device, threads: int | None, cudnn: bool = True
+) -> ort.InferenceSession:
+    """Without cuDNN, reductions take the kernels that the dry run shows to be fit for capture."""
     if PROVIDER not in ort.get_available_providers():
         raise BackendError(
             "This ONNX Runtime has no CUDA provider. Run `pip uninstall -y onnxruntime "
@@ -101,6 +104,7 @@ def open_cuda_session(graph: Path, device: Device, threads: int | None) -> ort.I
     settings = {
         "user_compute_stream": str(device.stream),
         "use_tf32": 0,  # on by default, and 1e-3 away from fp32
+        "enable_cudnn": int(cudnn),
     }
     if device.index:  # given any, ONNX Runtime warns on stderr that it has no plugin for it
         settings["device_id"] = device.index
