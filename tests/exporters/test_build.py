@@ -90,6 +90,7 @@ def test_the_command_records_the_engine_and_export_replaces_it(cli, built, tmp_p
     assert (record["version"], record["max_batch"]) == (trt.__version__, 5)
     assert "REQUIRE_USER_ALLOCATION" in flags and "TF32" not in flags
     assert "up to 5 rows" in cli("inspect", bundle).out
+    assert not list(bundle.glob("engines/*.timing"))
     ed.export(built.source, bundle, target="tensorrt", verify=False)
     assert not (bundle / "engines").exists()
 

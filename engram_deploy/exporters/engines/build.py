@@ -148,7 +148,8 @@ def build_engine(
             )
             content = record.model_dump_json(indent=1).encode()
             _replace(opened, engines.record_path(opened, library), content)
-            _replace(opened, cache_path, compiled.timing_cache)
+            if compiled.timing_cache:
+                _replace(opened, cache_path, compiled.timing_cache)
     except OSError as error:
         raise BundleError(f"Cannot write the engine into {opened.path}: {error}.") from error
     with suppress(OSError):  # without the marker, `auto` says why it passes the engine over
