@@ -362,6 +362,10 @@ IN_CONTEXT(cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream s
            copy(stream, cudaMemcpyDeviceToHost, to, (void *)from, size))
 IN_CONTEXT(cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream),
            copy(stream, cudaMemcpyDeviceToDevice, (void *)to, (void *)from, size))
+// Only the earlier commit that the `host` benchmark compares with calls this one.
+IN_CONTEXT(cuMemcpy2DAsync(const CUDA_MEMCPY2D *c, CUstream stream),
+           copy(stream, cudaMemcpyDeviceToDevice, (void *)c->dstDevice, (void *)c->srcDevice,
+                c->WidthInBytes, c->Height, c->dstPitch, c->srcPitch))
 IN_CONTEXT(cuMemcpy3DAsync(const CUDA_MEMCPY3D *c, CUstream stream),
            c->Depth != 1 ? fault("a copy of several planes") :
            copy(stream, cudaMemcpyDeviceToDevice, (void *)c->dstDevice, (void *)c->srcDevice,
