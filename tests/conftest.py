@@ -36,6 +36,7 @@ ALPHABET = {"A": 5, "C": 6, "G": 7, "T": 8, "N": 9}
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that both workers finish together."""
     longest = "test_dry_run.py", "test_docs.py", "test_cached.py", "test_quantization.py"
+    longest += "test_guarantees.py", "test_build.py"
     items.sort(key=lambda item: not (item.path.name in longest or CLUSTER in item.path.parents))
 
 

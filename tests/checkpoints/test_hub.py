@@ -161,6 +161,7 @@ def test_a_cached_bundle_loads_without_the_hub(hub, built, monkeypatch, fetcher,
             assert (cached.logits([[1, 2, 3]]) == local.logits([[1, 2, 3]])).all()
             assert not (cached.bundle.path / "engines").exists()
     else:
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # the client retries for 23 s
         with pytest.raises(ed.BundleError, match="cannot be downloaded"):
             ed.load("owner/model", "cpu")
     assert not hub.requests
