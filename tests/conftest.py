@@ -104,10 +104,9 @@ def _private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _one_list_of_translations():
-    """For every trace, PyTorch parses its translations to ONNX and lists its operators again."""
+    """PyTorch parses the source of all its translations to ONNX again for every trace."""
     with pytest.MonkeyPatch.context() as patch:
         if "onnxscript" in sys.modules:  # or else no collected test is likely to trace
-            from torch._export import utils
             from torch.onnx._internal.exporter._registration import ONNXRegistry
 
             read_once = cache(ONNXRegistry.from_torchlib)
@@ -118,7 +117,6 @@ def _one_list_of_translations():
                 return registry
 
             patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(from_torchlib))
-            patch.setattr(utils, "_materialize_cpp_cia_ops", cache(utils._materialize_cpp_cia_ops))
         yield
 
 

@@ -37,8 +37,6 @@ def test_dry_run(folder, tests, sm):
     file = Path(__file__).with_name(f"dry_{tests}.py")
     command = [sys.executable, "-m", "pytest", file, "-p", "tests.null_cuda.fixtures", "--tb=short"]
     command += ["-p", "no:unraisableexception"]  # it collects garbage for seconds at the end
-    if sm in (90, 120):  # one architecture is enough to show that the released formats still load
-        command += ["-k", "not format-"]
     result = subprocess.run(
         [*command, *shlex.split(os.environ.get("DRY_RUN", ""))],
         env=library.environment(folder, sm) | {"DRY_RUN_BUNDLES": str(folder)},
