@@ -8,7 +8,7 @@ from engram_deploy.runtimes.batching.results import Row
 
 NEARBY = 32  # rows that ask for positions this close are computed at all of them
 _WIDTH_MULTIPLE = 16  # CUDA's fused attention takes a mask only if its rows are aligned
-_SMALL_STEP = 1024  # tokens; a GPU runs fewer no faster
+_SMALL_STEP = 1024  # tokens; an estimate of the step that is too small to fill a GPU
 _MEMBERS = 4  # sizes of a batch from one power of two to the next
 
 MostRows = Callable[[int, int], int]  # given a batch's width, and how many positions it gives
